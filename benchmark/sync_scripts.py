@@ -1,0 +1,81 @@
+"""Copy a change from one training script to the other three.
+
+    python benchmark/sync_scripts.py train_policy_sentiment.py
+
+Every top-level function, class and constant that another script also has is overwritten there. New helpers and
+imports that the copied text needs come along. `tests/test_scripts.py` fails while the scripts differ.
+"""
+
+import ast
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import tyro
+
+SCRIPTS = [f"train_{stage}_{task}.py" for stage in ("policy", "reward") for task in ("sentiment", "tldr")]
+# These differ between the tasks, but not between a task's reward and policy script.
+TASK_SPECIFIC = {
+    *("Task", "DEFAULT_TASK", "preset_settings", "ppo_preset_settings", "OPENINGS", "WRITTEN_QUERIES"),
+    *("BUILT_IN_JUDGES", "clean_text", "fit_query"),
+}
+# These differ between the reward and policy scripts, but not between the tasks.
+STAGE_SPECIFIC = {"Args", "default_args", "check_args", "train"}
+
+
+def definitions(text: str) -> dict[str, str]:
+    """The text of each top-level definition, by name."""
+    lines, found = text.split("\n"), {}
+    for node in ast.parse(text).body:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            name, start = node.name, min(part.lineno for part in (node, *node.decorator_list))
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            name, start = ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target), node.lineno
+        else:
+            continue
+        found[name] = "\n".join(lines[start - 1 : node.end_lineno])
+    return found
+
+
+def imports(text: str) -> str:
+    nodes = [node for node in ast.parse(text).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    return "\n".join(text.split("\n")[nodes[0].lineno - 1 : nodes[-1].end_lineno])
+
+
+def differences(source: Path, target: Path) -> list[str]:
+    """The names whose text should be the same in both scripts and is not."""
+    (_, stage, task), (_, other_stage, other_task) = source.stem.split("_"), target.stem.split("_")
+    exempt = (TASK_SPECIFIC if task != other_task else set()) | (STAGE_SPECIFIC if stage != other_stage else set())
+    ours, theirs = definitions(source.read_text()), definitions(target.read_text())
+    return [name for name in ours if name not in exempt and theirs.get(name, ours[name]) != ours[name]]
+
+
+def with_helpers(name: str, available: dict[str, str], present: set[str]) -> str:
+    """A definition, after those that it uses and the target lacks."""
+    present.add(name)
+    used = [node.id for node in ast.walk(ast.parse(available[name])) if isinstance(node, ast.Name)]
+    helpers = [with_helpers(word, available, present) for word in used if word in available and word not in present]
+    return "\n\n\n".join([*helpers, available[name]])
+
+
+def sync(source: Path, /) -> None:
+    """Copy shared definitions from SOURCE to the scripts beside it."""
+    ours = definitions(source.read_text())
+    for target in (source.with_name(name) for name in SCRIPTS):
+        if changed := differences(source, target):
+            text = target.read_text()
+            theirs = definitions(text)
+            present = set(theirs)
+            for name in changed:
+                before, after = re.split(f"(?m)^{re.escape(theirs[name])}$", text, maxsplit=1)
+                text = before + with_helpers(name, ours, present) + after
+            target.write_text(text.replace(imports(text), f"{imports(text)}\n{imports(source.read_text())}", 1))
+            # The first pass merges the two lists of imports, the second drops the unused ones.
+            for command in "check --fix-only --select I", "check --fix-only --select F401", "format":
+                subprocess.run([sys.executable, "-m", "ruff", *command.split(), "--quiet", target], check=True)
+            print(f"{target.name}: {', '.join(changed)}")
+
+
+if __name__ == "__main__":
+    tyro.cli(sync)
