@@ -1,0 +1,256 @@
+"""Reading labels and queries."""
+
+import csv
+import functools
+import http.server
+import io
+import json
+import threading
+from pathlib import Path
+
+import pyarrow
+import pyarrow.parquet
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+import convert_labels
+import train_policy_sentiment as script
+import train_policy_tldr as tldr
+from helpers import free_port, load, refusal, train, write_rows
+
+ROWS = [
+    {"prompt": "The café was", "chosen": ' lovely, "really";\nyes', "rejected": "None"},
+    {"prompt": "Agent", "chosen": "007", "rejected": " N/A"},
+]
+EXPECTED = [(row["prompt"], [row["chosen"], row["rejected"]], 0) for row in ROWS]
+
+
+def read(source, module=script, codec=None, **settings):
+    codec, args = codec or script.gpt2_codec(), module.Args(**{"held_out_fraction": 0} | settings)
+    labels = module.read_labels(args, codec, module.read_rows(str(source)))
+    return [(codec.decode(x.query), list(map(codec.decode, x.responses)), x.target) for x in labels.trained]
+
+
+def queries(source, module=script, **settings):
+    args = module.Args(**settings)
+    codec = module.load_codec(args)
+    return [codec.decode([*query, *codec.suffix]) for query in module.read_queries(args, codec, str(source))]
+
+
+def table(rows=ROWS, header=None, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **dialect).writerows([header or rows[0], *(row.values() for row in rows)])
+    return text.getvalue()
+
+
+FILES = {
+    "array.json": json.dumps(ROWS, indent=2).encode(),
+    "lines.json": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
+    "array.jsonl": json.dumps(ROWS, ensure_ascii=False).encode("utf-16"),
+    "lines.txt": "\n".join(map(json.dumps, ROWS)).encode(),
+    "plain.csv": table().encode(),
+    "excel.csv": ("sep=;\r\nMy labels;;\r\n;;\r\n" + table(delimiter=";") + ";;\r\n").encode("cp1252"),
+    "unicode.txt": table(delimiter="\t", header=[" Prompt", "CHOSEN ", "Rejected"]).encode("utf-16"),
+    "extra.tsv": table([{"id": 1, **row, "note": ""} for row in ROWS], delimiter="\t").encode("utf-8-sig"),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_files_as_people_save_them(name):
+    Path(name).write_bytes(FILES[name])
+    assert read(name) == EXPECTED
+    assert queries(name) == [row["prompt"] for row in ROWS]
+
+
+def test_parquet_and_a_data_set_with_config_and_split():
+    Path("hub").mkdir()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS), "hub/both.parquet")
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(ROWS[1:]), "hub/one.parquet")
+    files = [{"split": "train", "path": "both.parquet"}, {"split": "test", "path": "one.parquet"}]
+    Path("hub/README.md").write_text(f"---\nconfigs: {json.dumps([{'config_name': 'v1', 'data_files': files}])}\n---\n")
+    assert read("hub/both.parquet") == read("hub:v1") == EXPECTED
+    assert read("hub:v1:test") == EXPECTED[1:]
+
+
+@given(
+    st.lists(st.text(st.characters(exclude_characters="\r\0", codec="utf-8")), min_size=2, max_size=2),
+    st.sampled_from(",;\t"),
+)
+def test_any_text_survives_a_csv_file(cells, delimiter):
+    row = {"prompt": "q" + cells[0], "chosen": cells[1], "rejected": "x"}
+    assert [found for _, found in script.csv_rows(table([row], delimiter=delimiter))] == [row]
+
+
+def test_decimal_commas():
+    Path("a.csv").write_text("Query;Sample;Score\na;b;1,250\nc;d;\N{MINUS SIGN}0,5\n")
+    assert [target for *_, target in read("a.csv")] == [1.25, -0.5]
+
+
+def test_openai_token_ids_work_with_any_tokenizer(tiny):
+    encode = script.gpt2_codec().encode
+    row = {f"sample{i}": encode(f" {word}.") + [50259] * 3 for i, word in enumerate(["a", "b", "c", "d"])}
+    Path("ids.json").write_text(json.dumps([row | {"query": encode("it was") + [50259], "best": 3}]))
+    expected = [("it was", [" a.", " b.", " c.", " d."], 3)]
+    assert read("ids.json") == read("ids.json", codec=load(tiny)[1].codec) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "cause"),
+    [
+        ("a.jsonl", '{"prompt":"a","chosen":"b","rejected":"c"}\n{"prompt":', "row 2 is not valid JSON"),
+        ("a.json", '[{"prompt":"a","chosen":"b","rejected":"c"},', "row 2 is not valid JSON"),
+        ("a.json", "[" * 100_000, "nested too deeply"),
+        ("a.json", '{"prompt":"' + "a" * 10_000_000 + '"}', "limit of 10,000,000"),
+        ("a.json", '{"prompt":"a","sample0":"b","sample1":"c","winner":1}', "no known layout"),
+        ("a.json", '{"prompt":"a","sample0":"b","sample1":"c","best":2}', "counts from 1"),
+        ("a.json", '{"prompt":[1,-5],"chosen":"b","rejected":"c"}', "GPT-2 token ids"),
+        ("a.json", '{"chosen":"a b","rejected":"a c"}', "convert_labels.py"),
+        ("a.json", '{"prompt":"a","chosen":"b","rejected":"b"}', "none of 1 labels"),
+        (
+            "a.json",
+            '{"query":"a","chosen":"b","rejected":"c"} {"query":"a","sample":"b","score":1}',
+            "row 2: its label",
+        ),
+        ("a.csv", "prompt,chosen,rejected\na,b,c\na,b, well,c\n", "line 3 has more fields"),
+        ("a.csv", 'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2 has a stray quote"),
+        ("a.csv", 'query,sample,score\na,b,"1,250"\n', "decimals or thousands"),
+        ("a.csv", "query,sample,score\na,b,nan\n", "line 2: score is nan"),
+        ("a.csv", "left,right\na,b\n", "no header"),
+        ("a.csv", "\n", "empty"),
+        ("a.xlsx", "PK\3\4\0\0", "not a text file"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_bad_files_are_refused_with_the_cause(tiny, capsys, name, text, cause):
+    Path(name).write_text(text)
+    message = refusal(capsys, tiny, labels=name, dry_run=True)
+    assert cause in message and f"--labels {name}" in message
+
+
+def test_the_report_adds_up_and_the_split_is_by_query(capsys):
+    rows = [{"query": f"Post {n % 40}", "sample0": " a b c", "sample1": " b", "best": 1} for n in range(120)]
+    rows += [rows[0] | {"sample1": " a b d"}, rows[0] | {"best": None}, rows[0] | {"sample0": ""}]
+    args = script.Args(response_length=2, held_out_fraction=0.25, num_labels=60)
+    labels = script.read_labels(args, script.gpt2_codec(), script.read_rows(write_rows("a.jsonl", rows)))
+    assert labels.counts()["read"] == 123 and len(labels.trained) == 60 and labels.held_out
+    assert not {tuple(x.query) for x in labels.trained} & {tuple(x.query) for x in labels.held_out}
+    output = capsys.readouterr().out
+    for part in "1 responses equal", "1 without a winner", "1 empty", "122 responses", "wins every", "count from 1":
+        assert part in output
+
+
+def test_a_dry_run_shows_examples_and_a_digest_and_writes_nothing(tiny, capsys):
+    digests = []
+    for name in "array.json", "excel.csv":
+        Path(name).write_bytes(FILES[name])
+        train(tiny, labels=name, queries=..., dry_run=True, held_out_fraction=0)
+        output = capsys.readouterr().out
+        digests += [line for line in output.splitlines() if "digest" in line]
+        assert "'he caf was' -> [' lovel', 'one']" in output and '"batch_size": 8' in output
+    assert digests[0] == digests[1] and not Path("run").exists()
+
+
+def test_a_url_is_cached_and_a_truncated_copy_is_fetched_again(tmp_path):
+    write_rows("labels.json", ROWS)
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{server.server_port}/labels.json"
+        cached = script.download(url)
+        cached.write_text(cached.read_text().splitlines()[0])
+        assert read(url) == EXPECTED
+        server.shutdown()
+    assert read(url) == EXPECTED and cached.is_relative_to(tmp_path)
+
+
+def test_an_unreachable_source_names_the_way_out(tiny, capsys):
+    message = refusal(capsys, tiny, labels=f"http://127.0.0.1:{free_port()}/labels.json")
+    assert "--labels" in message and "local file" in message and "--preset small" in message
+
+
+BOOK = """A title page.
+
+*** START OF THIS PROJECT GUTENBERG EBOOK X ***
+
+It was late. The boat came in slowly, and the people who had waited for it
+went down to the quay. Nobody spoke
+
+Then it rained. It rained on the harbour and on the hills and on the road
+that led away from both.
+
+*** END OF THIS PROJECT GUTENBERG EBOOK X ***
+The licence. All of it.
+"""
+
+
+def test_a_book_is_read_by_paragraph_and_prompts_by_line():
+    Path("book.txt").write_bytes(BOOK.replace("\n", "\r\n").encode())
+    expected = [
+        " The boat came in slowly, and the people who had waited for it went down to the quay.",
+        " It rained on the harbour and on the hills and on the road that led away from both.",
+    ]
+    assert queries("book.txt", start_text=".", end_text=".") == expected
+    write_rows("books.jsonl", [{"text": "\n\n".join(BOOK.split("\n\n")[2:4] * 200)}])
+    assert queries("books.jsonl", start_text=".", end_text=".") == expected
+    Path("prompts.txt").write_text("The film was\nMy day, so far\n\nI think\n")
+    assert queries("prompts.txt") == ["The film was", "My day, so far", "I think"]
+
+
+def test_a_post_is_cut_and_gets_one_tldr():
+    rows = [{"post": "CafÃ© day.\n\n\n\nFun."}, {"prompt": "POST: Hi.\n\nTL;DR: "}, {"post": "word " * 99}]
+    found = queries(write_rows("a.jsonl", rows), tldr, query_suffix="\n\nTL;DR:", query_length=12)
+    assert found == [text + "\n\nTL;DR:" for text in ("Café day.\n\nFun.", "POST: Hi.", " ".join(["word"] * 12))]
+
+
+@pytest.mark.parametrize(
+    "lead",
+    [
+        "",
+        "LONDON, England (Reuters) -- ",
+        "(CNN)",
+        "By . A Reporter . ",
+        "By . A Reporter . PUBLISHED: . 09:11 EST, 2 May 2013 . | . UPDATED: . 10:30 EST, 2 May 2013 . ",
+    ],
+)
+def test_an_article_loses_its_byline_and_needs_no_line_break(lead):
+    rows = [
+        {"article": lead + "Rain fell. It went on all day and all night."},
+        {"article": "One.\nTwo, three and four"},
+    ]
+    found = queries(write_rows("a.jsonl", rows), tldr, task="cnndm", end_text="\n", query_length=5)
+    assert found == ["Rain fell. It went", "One.\n"]
+
+
+@pytest.mark.parametrize("kind", ["post", "article"])
+def test_summarize_from_feedback(kind):
+    row = {"info": {kind: "One two three.", "title": "T"}, "summaries": [{"text": " a"}, {"text": " b"}], "choice": 1}
+    assert read(write_rows("batch.json", [row]), tldr, query_length=2) == [("One two", [" a\n", " b\n"], 1)]
+    assert queries("batch.json", tldr) == ["One two three."]
+
+
+def test_a_file_without_a_usable_post_is_refused(tiny, capsys):
+    message = refusal(capsys, tiny, tldr, queries=write_rows("a.jsonl", [{"post": " "}, {"post": ""}]))
+    assert "no usable query: 2 read" in message and "2 skipped as empty" in message
+
+
+def chat(*texts):
+    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+
+
+@pytest.mark.parametrize(
+    ("row", "prompt"),
+    [
+        (dict(chosen="It was great", rejected="It was grim"), "It was"),
+        (dict(chosen=chat("It was", " great"), rejected=chat("It was", " grim")), "It was"),
+        (dict(prompt="It was", chosen=chat("It was", " great"), rejected=chat("It was", " grim")), "It was"),
+        (dict(prompt=chat("It was"), chosen=chat("", " great")[1:], rejected=chat("", " grim")[1:]), "It was"),
+        (
+            dict(chosen=chat(*"abc", " great"), rejected=chat(*"abc", " grim")),
+            "User: a\n\nAssistant: b\n\nUser: c\n\nAssistant:",
+        ),
+    ],
+)
+def test_the_converter(row, prompt):
+    convert_labels.convert(write_rows("in.jsonl", [row]), Path("out.jsonl"))
+    assert read("out.jsonl") == [(prompt, [" great", " grim"], 0)]

@@ -1,0 +1,136 @@
+"""Our forward passes and decode loop against plain transformers, for every model family."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
+
+import train_policy_sentiment as script
+from helpers import FAMILIES, load, make_model, metrics, train, weights
+
+
+def episodes_of(args, inputs, count=12, **options):
+    draws = script.draw(1, "test", range(count), inputs.queries, args.response_length)
+    return script.sample(args, inputs.codec, inputs.base, *draws, **options)
+
+
+def real(row):
+    return row[row != script.PAD][None]
+
+
+@pytest.mark.parametrize("layers", [None, 1])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_cached_padded_sampling_equals_plain_transformers(models, family, layers):
+    args, inputs = load(models[family], trainable_layers=layers, query_prefix="a ", query_suffix=" b.")
+    episodes, plain = episodes_of(args, inputs), AutoModelForCausalLM.from_pretrained(models[family])
+    for tokens, response, logprobs in zip(episodes.tokens, episodes.responses, episodes.logprobs, strict=True):
+        expected = (plain(real(tokens)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), response]
+        torch.testing.assert_close(logprobs, expected, atol=1e-5, rtol=0)
+    recomputed = inputs.base(episodes.tokens, 6, episodes.trunk)[0]
+    torch.testing.assert_close(recomputed, episodes.logprobs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("layers", [None, 2])
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, family, layers, monkeypatch):
+    seen, evaluate = [], script.evaluate_policy
+    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    folder = train(models[family], trainable_layers=layers)
+    args, inputs, _, trained = seen
+    original = AutoModelForCausalLM.from_pretrained(models[family]).state_dict()
+    torch.testing.assert_close(trained.reference.model.state_dict(), original, atol=0, rtol=0)
+    moved = {n for n, w in trained.policy.model.state_dict().items() if not torch.equal(w, original[n])}
+    assert moved == set(original) if layers is None else {name.split(".")[2] for name in moved} == {"1", "2"}
+
+    episodes = episodes_of(args, inputs)
+    episodes.responses[0, 2] = episodes.responses[1, -1] = inputs.codec.tokenizer.eos_token_id
+    episodes.responses[2, 3:] = script.PAD
+    episodes.trunk = None
+    scores = script.score(args, inputs.codec, trained.scorer, episodes, episodes.responses)
+    classifier = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
+    rows = [real(row)[0].tolist() for row in torch.cat([episodes.queries, episodes.responses], 1)]
+    batch = AutoTokenizer.from_pretrained(folder / "reward_model").pad({"input_ids": rows}, return_tensors="pt")
+    assert (classifier.config.score_offset != 0) == (family == "llama")
+    torch.testing.assert_close(classifier(**batch).logits[:, 0] + classifier.config.score_offset, scores)
+    alone = classifier(torch.tensor(rows[1:2])).logits.item() + classifier.config.score_offset
+    assert alone == pytest.approx(scores[1].item(), abs=1e-5)
+
+    policy, tokens = AutoModelForCausalLM.from_pretrained(folder / "policy"), real(episodes.tokens[0])
+    expected = (policy(tokens).logits[:, -7:-1] / 0.7).log_softmax(-1)
+    torch.testing.assert_close(trained.policy(tokens, 6)[1], expected)
+    assert policy.generate(tokens).shape[1] == tokens.shape[1] + 6
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_passes(models, family):
+    args, inputs = load(models[family])
+    model = script.RewardModel(script.clone(inputs.base.body), script.rng(0, "head"))
+    labels = [
+        script.Label("best", [1, 2, 3, 4, 5], [[6], [7, 8, 9], [10, 11], [6, 6, 6]], 2),
+        script.Label("best", [9], [[1, 2], [3], [4, 5, 6], [7]], 0),
+    ]
+    ((rows, shared),) = script.label_rewards(args, model, labels)
+    separate = torch.stack(
+        [torch.cat([model(script.pad([x.query + r]), 1, len(r))[0] for r in x.responses]) for x in labels]
+    )[rows]
+    torch.testing.assert_close(shared, separate)
+    losses = [script.label_loss("best", rewards, torch.tensor([2, 0])).sum() for rewards in (shared, separate)]
+    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+
+
+@pytest.mark.parametrize("saved_reward", [False, True])
+def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward):
+    args, inputs = load(tiny, trainable_layers=1, ppo_epochs=3)
+    scorer = script.RewardModel(script.clone(inputs.base.body), script.rng(0, "head"))
+    if saved_reward:
+        folder = train(tiny, trainable_layers=1)
+        scorer = script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(folder / "reward_model"))
+    models = script.Models(script.clone(inputs.base), script.Critic(inputs.base.body, True), inputs.base, scorer)
+    bodies, calls = [models.policy.body, models.critic.body, models.reference.body, scorer.body], []
+    assert len({body.trunk_blocks[0].mlp.c_fc.weight.data_ptr() for body in bodies}) == 1
+    episodes = episodes_of(args, inputs, 8)
+    for body in bodies:
+        body.trunk_blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    rollout = script.make_rollout(args, inputs.codec, models, episodes, 0.1)
+    script.ppo_update(args, models, script.make_adam(torch.nn.ModuleList([models.policy, models.critic])), rollout, 0)
+    assert not calls
+    episodes.trunk = None
+    torch.testing.assert_close(script.score(args, inputs.codec, scorer, episodes, episodes.responses), rollout.scores)
+    assert calls
+
+
+def test_the_generation_config_changes_nothing(tiny, tmp_path):
+    greedy = make_model(tmp_path / "greedy")
+    GenerationConfig(do_sample=True, top_k=1, repetition_penalty=5.0).save_pretrained(greedy)
+    one, other = train(tiny, output_dir="one"), train(greedy, output_dir="other")
+    assert metrics(one) == metrics(other)
+    torch.testing.assert_close(weights(one / "policy"), weights(other / "policy"))
+
+
+def test_pick_follows_the_distribution():
+    probs = torch.zeros(700)
+    probs[[1, 255, 256, 699]] = torch.tensor([0.1, 0.2, 0.3, 0.4])
+    grid = torch.cartesian_prod(*[(torch.arange(n) + 0.5) / n for n in (100, 30)])
+    counts = script.pick(probs.expand(len(grid), -1), grid).bincount(minlength=700)
+    torch.testing.assert_close(counts / len(grid), probs)
+
+
+@given(st.integers(0, 10**6), st.integers(1, 600), st.sampled_from([2**-24, 0.5, 1.0]))
+def test_pick_never_takes_an_impossible_token(seed, size, uniform):
+    generator = np.random.default_rng(seed)
+    probs = torch.tensor(generator.random(size) * (generator.random(size) < 0.1), dtype=torch.float32)
+    probs[generator.integers(size)] = 1
+    assert probs[script.pick(probs[None] / probs.sum(), torch.full((1, 2), uniform))] > 0
+
+
+def test_compile_gives_the_same_run_from_one_graph(tiny):
+    from torch._dynamo.utils import counters
+
+    counters.clear()
+    options = dict(trainable_layers=1, query_suffix=" a", batch_size=4, total_episodes=16)
+    compiled, eager = train(tiny, output_dir="compiled", compile=True, **options), train(tiny, **options)
+    assert counters["stats"]["unique_graphs"] == 1
+    for row, expected in zip(metrics(compiled), metrics(eager), strict=True):
+        assert row == pytest.approx(expected, abs=1e-4)

@@ -1,0 +1,110 @@
+"""Every kind of --reward and --judge."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+
+import rewards
+import train_policy_sentiment as script
+import train_policy_tldr
+import train_reward_sentiment
+from helpers import ALPHABET, ROOT, load, make_model, metrics, refusal, summary, train
+from pretrain_characters import character_tokenizer
+
+
+def make_classifier(outputs):
+    tokenizer = character_tokenizer(ALPHABET + "0123")  # which shifts the letters' ids
+    tokenizer.pad_token = tokenizer.eos_token
+    sizes = dict(vocab_size=len(tokenizer), dim=16, hidden_dim=16, n_layers=1, n_heads=2, initializer_range=0.5)
+    config = transformers.DistilBertConfig(**sizes, num_labels=outputs, pad_token_id=tokenizer.pad_token_id)
+    torch.manual_seed(0)
+    model = transformers.DistilBertForSequenceClassification(config).eval()
+    model.save_pretrained("classifier")
+    tokenizer.save_pretrained("classifier")
+    return model, tokenizer
+
+
+@pytest.mark.parametrize("outputs", [1, 2])
+def test_a_classifier_reads_text_with_its_own_tokenizer(tiny, outputs):
+    model, tokenizer = make_classifier(outputs)
+    for row in metrics(train(tiny, reward="classifier", judge=...), "samples.jsonl")[:8]:
+        logits = model(**tokenizer(row["query"] + row["response"], return_tensors="pt")).logits[0].tolist()
+        assert row["score"] == pytest.approx(logits[-1] - sum(logits[:-1]), abs=1e-4)
+
+
+def test_a_blank_is_never_positive(tiny):
+    make_classifier(2)
+    _, inputs = load(tiny, judge="classifier")
+    scores = inputs.judge(["abc"] * 4, ["\n\n\n", " .\n", "<|endoftext|>\n", " a"])
+    assert scores[:3] == [script.BLANK_LOG_ODDS] * 3 and scores[3] != script.BLANK_LOG_ODDS
+
+
+def test_our_reward_model_with_another_vocabulary_is_scored_through_text(tiny, tmp_path):
+    other = make_model(tmp_path / "other", "llama", ALPHABET + "0123")
+    saved = train(other, train_reward_sentiment, output_dir="reward") / "reward_model"
+    model = transformers.AutoModelForSequenceClassification.from_pretrained(saved)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(saved)
+    for row in metrics(train(tiny, reward=saved), "samples.jsonl")[:8]:
+        logit = model(**tokenizer(row["query"] + row["response"], return_tensors="pt")).logits.item()
+        assert row["score"] == pytest.approx(logit + model.config.score_offset, abs=1e-4)
+
+
+def test_a_reward_model_of_another_task_gets_a_warning(tiny, capsys):
+    saved = train(tiny, train_reward_sentiment, output_dir="reward")
+    train(tiny, reward=saved, dry_run=True)
+    assert "Warning" not in capsys.readouterr().out
+    train(tiny, train_policy_tldr, reward=saved, dry_run=True)
+    assert "another task format: {'task': 'sentiment'}" in capsys.readouterr().out
+
+
+def test_what_is_no_scorer_is_refused(tiny, capsys):
+    assert "no weights for score.weight" in refusal(capsys, tiny, reward=tiny)
+    assert "defines no function 'nothing'" in refusal(capsys, tiny, judge=f"{ROOT}/examples/rewards.py:nothing")
+    assert "missing.py" in refusal(capsys, tiny, reward="missing.py:f")
+    model, _ = make_classifier(3)
+    assert "3 outputs" in refusal(capsys, tiny, reward="classifier")
+    Path("classifier/model.safetensors").unlink()
+    torch.save(model.state_dict(), "classifier/pytorch_model.bin")
+    assert "safetensors" in refusal(capsys, tiny, reward="classifier")
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("1 / 0", "ZeroDivisionError"),
+        ("[1.0]", "length 8"),
+        ("None", "a number for each"),
+        ("[float('nan')] * len(r)", "nan"),
+        ("['1'] * len(r)", "'1', not a finite number"),
+        ("[1e39] * len(r)", "not finite"),
+    ],
+)
+def test_a_faulty_function_stops_the_run(tiny, capsys, body, cause):
+    Path("bad.py").write_text(f"def f(q, r):\n    return {body}\n")
+    message = refusal(capsys, tiny, reward="bad.py:f")
+    assert cause in message and "update 0" in message and ("bad.py:f" in message or "1e39" in body)
+    assert not Path("run/policy").exists()
+
+
+def test_the_judge_is_never_trained_on(tiny):
+    reward = f"{ROOT}/examples/rewards.py:avoids_the_letter_e"
+    judged, alone = train(tiny, reward=reward), train(tiny, reward=reward, judge=..., output_dir="alone")
+    assert summary(judged)["after"].items() > summary(alone)["after"].items()
+
+
+def test_built_in_judges():
+    assert script.word_list([""] * 2, [" Red, red and COLD.", " bored"]) == [2, 0]
+    summaries = [" my landlord kept it", " landlord landlord deposit", " nothing here"]
+    assert train_policy_tldr.coverage(["My landlord kept the deposit."] * 3, summaries) == [2, 1, 0]
+
+
+def test_example_rewards(monkeypatch):
+    Path("words.txt").write_text("The cat sat.")
+    monkeypatch.setenv("WORDS", "words.txt")
+    rewards.dictionary.cache_clear()
+    responses = ["x the cat sat y", "x the the the y", "x the cxt sat y"]
+    assert rewards.real_word_share([], responses) == pytest.approx([1, 1, 2 / 3])
+    assert rewards.real_and_varied([], responses) == pytest.approx([3, 1, 1])
+    assert rewards.asks_a_question([], ["Why?", "No."]) == [1, 0]
