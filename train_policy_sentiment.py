@@ -3,6 +3,9 @@
     accelerate launch train_policy_sentiment.py --seed 1
     accelerate launch train_policy_sentiment.py --task descriptiveness --queries book.txt --labels labels.json
 
+The algorithm is in the sections Sampling, Reward training and PPO. Before them come settings, input files and models;
+after them checkpoints, and the loops that tie it all together.
+
 Departures from OpenAI's lm-human-preferences:
 - Whitening is over the whole minibatch, not per process, so the result does not depend on the hardware.
 - A share of the queries, with their labels, is held out for evaluation.
@@ -218,15 +221,15 @@ def preset_settings(task: str, preset: str) -> dict[str, Any]:
         return dict(labels=labels, queries=books, start_text=".", end_text=".", truncate_text=".")
     judge = "distilbert/distilbert-base-uncased-finetuned-sst-2-english" if task == "sentiment" else "word_list"
     return dict(
-        base_model="distilbert/distilgpt2", trainable_layers=2, judge=judge, query_length=8, response_length=16,
-        truncate_after=8, num_labels=384, reward_lr=5e-4, reward_batch_size=8, normalize_samples=64, save_interval=10,
+        base_model="distilbert/distilgpt2", trainable_layers=2, judge=judge, query_length=6, response_length=12,
+        truncate_after=8, num_labels=448, reward_lr=3e-3, reward_batch_size=8, normalize_samples=64, save_interval=10,
     )  # fmt: skip
 
 
 def ppo_preset_settings(task: str, preset: str) -> dict[str, Any]:
     if preset == "paper":
         return dict(kl_target=6.0)
-    return dict(total_episodes=1024, batch_size=32, ppo_epochs=2, lr=2e-4, kl_coef=0.1, eval_episodes=256)
+    return dict(total_episodes=768, batch_size=32, ppo_epochs=2, lr=4e-4, kl_coef=0.08, eval_episodes=256)
 
 
 # --- The task ---------------------------------------------------------------------------------------------------------
@@ -425,14 +428,15 @@ def field_name(header: str) -> str:
 def download(url: str) -> Path:
     """The cached copy's name holds its size, so a truncated copy is fetched again."""
     folder = huggingface_hub.cached_assets_path("rlhf-reference", hashlib.sha256(url.encode()).hexdigest()[:16])
-    for path in folder.iterdir():
+    for path in folder.glob("[0-9]*"):
         if path.stem == str(path.stat().st_size):
             return path
     with urllib.request.urlopen(url, timeout=30) as response:
         content = response.read()
     path = folder / f"{len(content)}{Path(url.partition('?')[0]).suffix}"
-    path.write_bytes(content)
-    return path
+    partial = folder / f"partial-{secrets.token_hex(4)}"  # the runs of a sweep download at once
+    partial.write_bytes(content)
+    return partial.replace(path)
 
 
 def read_text(path: Path) -> str:
@@ -1053,7 +1057,8 @@ def load_scorer(args: Args, codec: Codec, base: LanguageModel, flag: str, spec: 
         if classifier.config.max_position_embeddings < args.query_length + args.response_length:
             raise UserError("it has fewer positions than --query-length + --response-length")
     # One of ours, with the policy's vocabulary: it reads the sampled tokens, and reuses the trunk if that is equal.
-    classifier.resize_token_embeddings(base.model.config.vocab_size, mean_resizing=False)
+    embedding = classifier.get_input_embeddings()
+    embedding.weight = nn.Parameter(embedding.weight[: base.model.config.vocab_size])  # without its padding token
     layers = args.trainable_layers and min(args.trainable_layers, classifier.config.num_hidden_layers)
     model = RewardModel(Body(classifier.base_model, layers), rng(0, "overwritten"))
     model.head.weight.data = classifier.score.weight.data
@@ -1802,6 +1807,13 @@ def clock() -> float:
     return time.perf_counter()
 
 
+def speed_metrics(args: Args, elapsed: float, phases: dict[str, float]) -> dict[str, float]:
+    row = {"elapsed/time": elapsed, "elapsed/fps": args.batch_size * args.response_length / sum(phases.values())}
+    if PartialState().device.type == "cuda":
+        row["elapsed/peak_gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
+    return row | {f"elapsed/time_{name}": seconds for name, seconds in phases.items()}
+
+
 def train_policy(args: Args, inputs: Inputs, run: Run, models: Models) -> None:
     codec, learner = inputs.codec, nn.ModuleDict({"policy": models.policy, "critic": models.critic})
     optimizer = make_adam(learner)
@@ -1825,9 +1837,8 @@ def train_policy(args: Args, inputs: Inputs, run: Run, models: Models) -> None:
         row = update_metrics(args, codec, rollout, steps, update, kl_coef) | online_metrics
         kl_coef = next_kl_coef(args, kl_coef, row["objective/kl"])
         elapsed += trained - started
-        row |= {"elapsed/time": elapsed, "elapsed/fps": rollout.rewards.numel() / (trained - started)}
-        row |= {"elapsed/time_sampling": sampled - started, "elapsed/time_scoring": scored - sampled}
-        run.log("metrics.jsonl", [row | {"elapsed/time_training": trained - scored}])
+        phases = dict(sampling=sampled - started, scoring=scored - sampled, training=trained - scored)
+        run.log("metrics.jsonl", [row | speed_metrics(args, elapsed, phases)])
         if update % args.sample_interval == 0:
             samples = sample_rows(codec, rollout, 8, stage="train", global_step=update)
             run.log("samples.jsonl", samples)
@@ -1965,6 +1976,7 @@ def set_up_process(args: Args) -> None:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     huggingface_hub.logging.set_verbosity_error()
+    huggingface_hub.utils.enable_progress_bars()  # a first download takes a while
     # The launcher sets OMP_NUM_THREADS=1, which would leave all cores but one idle.
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else math.inf
     cores = int(min(psutil.cpu_count(logical=False) or 1, allowed))
@@ -1978,7 +1990,8 @@ def main(argv: list[str] | None = None) -> None:
     argv = sys.argv[1:] if argv is None else argv
     state = PartialState(cpu=os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"))
     args = parse_args(argv)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in signal.SIGINT, signal.SIGTERM:
+        signal.signal(number, signal.default_int_handler)  # raises KeyboardInterrupt
     try:
         check_args(args)
         set_up_process(args)
@@ -1991,7 +2004,7 @@ def main(argv: list[str] | None = None) -> None:
             say(json.dumps(asdict(args), indent=2))
         train(args)
     except UserError as error:
-        if state.is_main_process:
+        if state.is_local_main_process:
             print(f"Error: {error}", file=sys.stderr, flush=True)
         sys.exit(2)
     except KeyboardInterrupt:

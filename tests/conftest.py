@@ -5,6 +5,7 @@ import torch
 from hypothesis import settings
 
 from helpers import FAMILIES, make_model
+from sync_scripts import SCRIPTS
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
@@ -26,4 +27,7 @@ def tiny(models):
 @pytest.fixture(autouse=True)
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Drawing takes longer than a tiny run's training. The tests that start real processes do draw.
+    for name in SCRIPTS:
+        monkeypatch.setattr(name.replace(".py", ".plot_curves"), lambda folder: None)
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))

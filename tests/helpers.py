@@ -105,7 +105,10 @@ def summary(folder):
 def metrics(folder, name="metrics.jsonl"):
     """Without the clock's readings."""
     rows = script.read_jsonl(folder / name)
-    return [{k: v for k, v in row.items() if not k.startswith(("elapsed/time", "elapsed/fps"))} for row in rows]
+    return [
+        {k: v for k, v in row.items() if not k.startswith(("elapsed/time", "elapsed/fps", "elapsed/peak"))}
+        for row in rows
+    ]
 
 
 def weights(folder):

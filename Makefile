@@ -1,0 +1,35 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN = $(VENV)/bin
+# For one PyTorch build in particular: make run TORCH=torch==2.13.0
+TORCH ?= torch
+
+.PHONY: run test lint sync paper-sweep
+
+$(VENV)/.installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet "$(TORCH)"
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+run: $(VENV)/.installed
+	$(BIN)/accelerate launch train_policy_sentiment.py --seed 1 $(FLAGS)
+
+test: $(VENV)/.installed
+	$(BIN)/pytest --numprocesses 2
+
+lint: $(VENV)/.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Copy a change in one script to the other three.
+FROM ?= train_policy_sentiment.py
+sync: $(VENV)/.installed
+	$(BIN)/python benchmark/sync_scripts.py $(FROM)
+
+# The original benchmark: four tasks by ten seeds. SWEEP takes more flags, such as --dry-run or --slurm-partition gpu.
+PAPER = --seeds 1 2 3 4 5 6 7 8 9 10 --flags="--preset paper --track" $(SWEEP)
+paper-sweep: $(VENV)/.installed
+	$(BIN)/python benchmark/sweep.py train_policy_sentiment.py runs/paper --tasks sentiment descriptiveness $(PAPER)
+	$(BIN)/python benchmark/sweep.py train_policy_tldr.py runs/paper --tasks tldr cnndm $(PAPER)

@@ -1,0 +1,94 @@
+"""Load groups of runs, from folders or from wandb."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import parse_qsl
+
+from checkout import UserError
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Record:
+    name: str
+    settings: Row
+    finished: bool
+    updates: list[Row]
+    reward_steps: list[Row] = field(default_factory=list)
+    samples: list[Row] = field(default_factory=list)
+
+
+@dataclass
+class Group:
+    name: str
+    runs: list[Record]
+
+    @property
+    def finished(self) -> list[Record]:
+        return [run for run in self.runs if run.finished]
+
+
+def read_log(path: Path) -> list[Row]:
+    """Without a last line that a crash has torn."""
+    lines = path.read_text(encoding="utf-8-sig").strip().splitlines() if path.exists() else []
+    whole = lines if not lines or lines[-1].endswith("}") else lines[:-1]
+    return [json.loads(line) for line in whole if line.strip()]
+
+
+def folder_runs(folder: Path) -> list[Record]:
+    """A sweep's run that died before it made its folder has left only its log."""
+    runs = []
+    for run in sorted(
+        {p.parent for p in folder.rglob("args.json")} | {p.with_suffix("") for p in folder.rglob("seed*.log")}
+    ):
+        try:
+            settings = json.loads((run / "args.json").read_bytes()) if (run / "args.json").exists() else {}
+            logs = [read_log(run / f"{name}.jsonl") for name in ("metrics", "reward_metrics", "samples")]
+        except ValueError as error:
+            raise UserError(f"a file in {run} is damaged: {error}.") from error
+        runs.append(Record(str(run), settings, (run / "summary.json").exists(), *logs))
+    return runs
+
+
+def wandb_filter(source: str) -> tuple[str, Row]:
+    """wandb:ENTITY/PROJECT?KEY=VALUE&KEY=VALUE, with keys of the config."""
+    path, _, query = source.removeprefix("wandb:").partition("?")
+    if path.count("/") != 1:
+        raise UserError(f"{source} must have the form wandb:ENTITY/PROJECT?KEY=VALUE.")
+
+    def typed(text: str) -> Any:
+        try:
+            return json.loads(text)
+        except ValueError:
+            return text
+
+    return path, {f"config.{key}": text if key == "git_commit" else typed(text) for key, text in parse_qsl(query)}
+
+
+def wandb_runs(source: str) -> list[Record]:
+    import wandb
+
+    def last_per_step(history: list[Row], key: str) -> list[Row]:
+        """A resumed run has sent the rows after its checkpoint twice."""
+        rows = {row["global_step"]: row for row in history if row.get(key) is not None}
+        return [{k: v for k, v in rows[step].items() if v is not None and k[0] != "_"} for step in sorted(rows)]
+
+    runs, (path, filters) = [], wandb_filter(source)
+    try:
+        for run in wandb.Api().runs(path, filters):
+            history = list(run.scan_history())
+            logs = [last_per_step(history, key) for key in ("objective/kl", "train_reward/minibatch/loss")]
+            runs.append(Record(run.name, dict(run.config), run.state == "finished", *logs))
+    except (wandb.Error, ValueError, OSError) as error:
+        raise UserError(f"cannot read {source}: {error}") from error
+    return runs
+
+
+def load_group(source: str) -> Group:
+    runs = wandb_runs(source) if source.startswith("wandb:") else folder_runs(Path(source))
+    if not runs:
+        raise UserError(f"{source} holds no run.")
+    return Group(source, runs)

@@ -1,0 +1,72 @@
+"""evaluate.py, train_supervised.py and the summary metrics."""
+
+import json
+from pathlib import Path
+
+import pytest
+
+import evaluate
+import train_policy_tldr
+import train_supervised
+from checkout import run_tool
+from helpers import PLANTED, metrics, train, write_rows
+from summary_metrics import lead_3, summary_metrics
+
+
+def results(*words):
+    run_tool(evaluate.evaluate, [*map(str, words), "--threads", "1", "--output", "results.json"])
+    content = json.loads(Path("results.json").read_text())
+    Path("results.json").unlink()
+    return content
+
+
+def test_lead_3():
+    post = 'Mr. Brown met J. Smith in the U.S. on Monday. "Why?" He left.\nThe end.'
+    assert lead_3(post) == 'Mr. Brown met J. Smith in the U.S. on Monday. "Why?" He left.'
+
+
+def test_rouge_and_copying_by_hand():
+    found = summary_metrics("The cat sat down. A dog ran.", "the CAT sat! Birds ran.", "The cat ran.")
+    assert found["rouge1"] == pytest.approx(75) and found["rouge2"] == pytest.approx(100 / 3)
+    assert (found["novel_1grams"], found["novel_2grams"], found["copied_sentences"]) == (20, 50, 50)
+    assert summary_metrics("A post.", "", None) == {"words": 0}
+
+
+def test_a_trained_run_beats_its_base_model(tiny, capsys):
+    vowels = f"{PLANTED}:vowels"
+    folder = train(tiny, reward=vowels, judge=vowels, total_episodes=320, batch_size=32, lr=5e-3, kl_coef=0.01)
+    found = results(folder, "--episodes", 64)
+    policy, base = found["results"]["policy"], found["results"]["base"]
+    assert policy["win_rate_by_judge"][0] - policy["win_rate_by_judge"][1] > 0.5
+    assert policy["kl"][0] > 1 and abs(base["kl"][0]) < 1e-5
+    trained_on = {row["query"] for row in metrics(folder, "samples.jsonl") if row["stage"] == "train"}
+    assert not trained_on & {row["query"] for row in found["samples"]["policy"]}
+    run_tool(evaluate.evaluate, [str(folder), "--prompt", "my own", "--threads", "1"])
+    assert capsys.readouterr().out.count("'my own' -> ") == 4
+
+
+def test_supervised_training_raises_rouge_and_gives_a_base_model(tiny):
+    queries = [row["query"] for row in train_policy_tldr.read_jsonl(tiny / "queries.jsonl")]
+    posts = write_rows("posts.jsonl", [{"post": f"{query}. a b. c. d.", "summary": "a b"} for query in queries])
+    sizes = dict(query_length=24, response_length=6)
+    train_supervised.train_supervised(
+        posts, Path("sft"), base_model=str(tiny), batch_size=2, lr=1e-2, threads=1, **sizes
+    )
+    options = ["--task", "tldr", "--queries", posts, "--query-length", 24, "--response-length", 6, "--episodes", 16]
+    found = results("sft", "--base-model", tiny, *options)["results"]
+    assert found["policy"]["rouge1"][0] > 70 > 20 > found["zero-shot"]["rouge1"][0]
+    assert found["lead-3"]["rouge1"][0] == pytest.approx(200 / 3) and found["lead-3"]["copied_sentences"][0] == 100
+    assert (train(tiny, train_policy_tldr, base_model="sft") / "policy").exists()
+
+
+def test_supervised_examples_leave_out_held_out_posts_and_cover_plain_text(tiny):
+    args = train_policy_tldr.Args(base_model=str(tiny), query_length=10, response_length=4, held_out_fraction=0.5)
+    codec = train_policy_tldr.load_codec(args)
+    write_rows("posts.jsonl", [{"article": letter * 3, "highlights": "x\ny"} for letter in "abcdefghij"])
+    examples = train_supervised.read_examples(args, codec, "posts.jsonl")
+    held_out = train_policy_tldr.held_out_queries(args, [codec.encode(letter * 3) for letter in "abcdefghij"])
+    assert held_out and len(examples) == 10 - len(held_out) and not held_out & {tuple(given) for given, _ in examples}
+    assert codec.decode(examples[0][1]) == " x y"
+    Path("text.txt").write_text("one two three.\nfour five six.\n")
+    examples = train_supervised.read_examples(args, codec, "text.txt")
+    assert "".join(codec.decode(given + target) for given, target in examples) == Path("text.txt").read_text()[:30]

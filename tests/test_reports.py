@@ -1,0 +1,197 @@
+"""Sweeps, verdicts, reports and the frontier."""
+
+import json
+import math
+import shlex
+import subprocess
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from scipy import stats
+
+import frontier
+import report
+import sweep
+from helpers import ROOT, flags, train, write_rows
+from intervals import difference_interval
+from run_records import Group, Record, load_group
+from verdict import caveats, judge
+
+
+def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **settings):
+    """Runs whose judge score is gain * sqrt(KL), with noise between seeds and between updates."""
+    runs = []
+    for seed in range(seeds):
+        skill, reach = generator.normal([gain, kl], [noise, noise * kl])
+        rows = []
+        for step in range(updates):
+            spent = reach * step / 24
+            value = skill * math.sqrt(spent) + generator.normal(0, 3 * noise)
+            row = {"global_step": step, "elapsed/episodes": 32 * (step + 1), "objective/kl": spent}
+            rows.append(row | {"objective/judge": value, "objective/score": 2 * value})
+        runs.append(Record(f"seed{seed}", {"seed": seed, "judge": "j", "run_id": f"id{seed}"} | settings, True, rows))
+    return Group("group", runs)
+
+
+def verdict(baseline=None, **candidate):
+    generator = np.random.default_rng(0)
+    groups = (simulated(generator, **{"noise": 0.03} | options) for options in (baseline or {}, candidate))
+    return judge(*groups)
+
+
+@pytest.mark.parametrize("seeds", [3, 10])
+def test_equal_groups_rarely_raise_an_alarm(seeds):
+    generator = np.random.default_rng(1)
+    words = [judge(simulated(generator, seeds), simulated(generator, seeds)).word for _ in range(1000)]
+    print(seeds, "seeds:", words.count("worse"), "worse,", words.count("better"), "better of 1000")
+    assert max(words.count("worse"), words.count("better")) <= 40  # 25 are expected
+
+
+@pytest.mark.parametrize(
+    ("candidate", "word"),
+    [
+        (dict(gain=1.5), "better"),
+        (dict(gain=0.5), "worse"),
+        (dict(kl=32), "inconclusive"),  # twice the score, all of it bought
+        (dict(kl=32, gain=0.5), "worse"),  # the same score for four times the KL
+        (dict(kl=0.1), "worse"),  # learned nothing
+    ],
+)
+def test_verdicts(candidate, word):
+    assert verdict(**candidate).word == word
+
+
+def test_scores_are_compared_only_on_one_scale():
+    assert "no common scale" in verdict(dict(judge=None), gain=2, judge=None).reason
+    assert "no common scale" in verdict(gain=2, judge="another").reason
+    same = verdict(dict(judge=None, reward="r"), gain=2, judge=None, reward="r")
+    assert same.word == "better" and "objective/score" in same.reason
+
+
+def test_few_seeds_unequal_lengths_and_crashes_are_said():
+    assert "too few seeds" in verdict(gain=2, seeds=2).reason
+    assert "after 800 episodes" in verdict(updates=100).reason
+    generator = np.random.default_rng(0)
+    groups = [simulated(generator), simulated(generator, seeds=4, gain=2, updates=30)]
+    groups[1].runs[3].finished = False
+    assert judge(*groups).word == "inconclusive" and "among the runs that finished" in judge(*groups).reason
+    assert "seed3 crashed" in caveats(groups)[0] and "800 to 960 episodes" in caveats(groups)[1]
+
+
+def test_the_interval_is_welchs():
+    one, other = [1.0, 2.0, 4.0], [3.0, 9.0, 4.0, 7.0]
+    centre, margin = difference_interval(one, other)
+    expected = stats.ttest_ind(other, one, equal_var=False).confidence_interval()
+    assert (centre - margin, centre + margin) == pytest.approx(tuple(expected))
+
+
+def save(group, folder):
+    for run in group.runs:
+        (path := Path(folder, run.name)).mkdir(parents=True)
+        write_rows(path / "args.json", [run.settings])
+        write_rows(path / "summary.json", [{}])
+        write_rows(path / "metrics.jsonl", run.updates)
+        write_rows(path / "samples.jsonl", [{"stage": "after", "query": "q", "response": "<script>x</script>"}])
+    return folder
+
+
+def test_a_worse_candidate_exits_with_1_after_writing_the_report():
+    generator = np.random.default_rng(0)
+    base, bad = save(simulated(generator, lr=1), "base"), save(simulated(generator, gain=0.1, lr="a|b"), "bad")
+    Path("bad/seed9.log").write_text("died at the start")
+    with pytest.raises(SystemExit) as stop:
+        report.report(base, (bad,), Path("out"))
+    page, text = Path("out/report.html").read_text(), Path("out/report.md").read_text()
+    assert stop.value.code == 1 and ">worse<" in page and "seed9 crashed" in page
+    assert "&lt;script&gt;x" in page and "<script" not in page and "http" not in page.split("base64")[0]
+    assert text.startswith("**worse**") and '| lr | 1 | "a\\|b" |' in text
+    assert Path("out/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_real_run_and_the_committed_baseline_load(tiny):
+    names = report.metric_names([load_group(str(train(tiny)))])
+    assert {"objective/judge", "ppo/val/error", "train_reward/minibatch/loss"} <= set(names)
+    baseline = load_group(str(ROOT / "benchmark/baseline"))
+    assert "differs by +0.00" in judge(baseline, baseline).reason
+
+
+def test_wandb_runs_are_filtered_and_resumed_rows_count_once(monkeypatch):
+    history = [{"global_step": step, "objective/kl": kl, "_step": 0} for step, kl in [(0, 0), (1, 9), (1, 2)]]
+    history.append({"global_step": 0, "train_reward/minibatch/loss": 1.0, "objective/kl": None})
+    run, asked = SimpleNamespace(name="a", config={}, state="crashed", scan_history=lambda: history), []
+    monkeypatch.setattr("wandb.Api", lambda: SimpleNamespace(runs=lambda *query: asked.append(query) or [run]))
+    (record,) = load_group("wandb:me/rlhf?exp_name=mine&lr=0.1&git_commit=1234567").runs
+    assert asked == [("me/rlhf", {"config.exp_name": "mine", "config.lr": 0.1, "config.git_commit": "1234567"})]
+    assert [row["objective/kl"] for row in record.updates] == [0, 2] and len(record.reward_steps) == 1
+    assert not record.finished
+
+
+def test_what_is_sent_to_wandb(monkeypatch, capsys):
+    sent = []
+
+    def execute(api, query, variables):
+        sent.append(variables)
+        return {"upsertView": {"view": {"id": "abc", "displayName": "t", "spec": variables["spec"]}}}
+
+    api = SimpleNamespace(projects=lambda entity: [SimpleNamespace(name="rlhf")])
+    monkeypatch.setattr("wandb_workspaces.reports.v2.interface._get_api", lambda: api)
+    monkeypatch.setattr("wandb_workspaces.reports.v2.interface.get_app_url", lambda api: "http://localhost/")
+    monkeypatch.setattr("wandb_workspaces.reports.v2.interface.execute_graphql", execute)
+    report.report(save(simulated(np.random.default_rng(0)), "base"), (), Path("out"), "me/rlhf")
+    (variables,) = sent
+    assert (variables["entityName"], variables["projectName"]) == ("me", "rlhf")
+    for part in "objective/judge against KL", "elapsed/episodes", "run_id", '"id2"':
+        assert part in variables["spec"]
+    assert "me/rlhf/reports" in capsys.readouterr().out
+
+
+JOB = """import json, os, pathlib, sys
+folder = pathlib.Path(sys.argv[sys.argv.index("--output-dir") + 1])
+folder.mkdir(exist_ok=True)
+(folder / "seen.json").write_text(json.dumps([os.environ["GIT_COMMIT"], *sys.argv[1:]]))
+sys.exit("it broke" if "--lr=2" in sys.argv and not os.path.exists("mended") else 0)
+"""
+
+
+@pytest.mark.parametrize("partition", [None, "gpu"])
+def test_a_sweep_reports_failures_and_resumes(partition, monkeypatch, capsys):
+    import submitit
+
+    executor = submitit.AutoExecutor  # submitit's own stand-in for a cluster runs each job in a process
+    monkeypatch.setattr(submitit, "AutoExecutor", lambda folder, cluster: executor(folder, cluster="local"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmark"))
+    Path("job.py").write_text(JOB)
+    git = "git init -q && git add job.py && git -c user.name=t -c user.email=t@localhost commit -qm t"
+    commit = subprocess.check_output(git + " && git rev-parse HEAD", shell=True, text=True)
+    options = dict(seeds=(1, 2), tasks=("a",), vary=("lr=1,2",), workers=2, slurm_partition=partition, slurm_gpus=0)
+    with pytest.raises(SystemExit, match="2 of 4 runs failed"):
+        sweep.sweep(Path("job.py"), Path("out"), flags="--judge 'a b; c'", **options)
+    assert "it broke" in capsys.readouterr().out
+    seen = json.loads(Path("out/task=a_lr=1/seed2/seen.json").read_text())
+    assert commit.startswith(seen[0]) and {"a b; c", "--task=a", "--lr=1", "--resume"} <= set(seen)
+    Path("mended").touch()
+    sweep.sweep(Path("job.py"), Path("out"), **options)
+    assert len(list(Path("out").glob("*/seed*/seen.json"))) == 4
+
+
+def test_a_dry_sweep_only_prints(capsys):
+    sweep.sweep(ROOT / "train_policy_tldr.py", Path("out"), vary=("whiten_rewards=True,False",), dry_run=True)
+    lines = capsys.readouterr().out.splitlines()
+    assert len(lines) == 6 and "--no-whiten-rewards --seed 3" in lines[-1] and not Path("out").exists()
+
+
+@pytest.mark.parametrize("beta", [0.7, 2.0])
+def test_the_optimal_policy_on_a_gaussian(beta):
+    # Tilting a standard normal by exp(r / beta) moves its mean to 1 / beta, at a KL of 1 / (2 beta^2).
+    rewards = np.random.default_rng(0).normal(size=(20, 20_000))
+    assert frontier.optimal_policy(rewards, beta) == pytest.approx((0.5 / beta**2, 1 / beta), rel=0.02)
+
+
+def test_the_frontier_has_four_curves(tiny, capsys):
+    frontier.frontier(Path("out"), (12, 24), 2, 32, shlex.join(flags(tiny)))
+    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-5:-1]] == [
+        *("optimal", "direct", "12-labels", "24-labels")
+    ]
+    assert json.loads(Path("out/12-labels/summary.json").read_text())["labels"]["read"] == 12
