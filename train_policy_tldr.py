@@ -33,6 +33,7 @@ import signal
 import sys
 import tempfile
 import time
+import unicodedata
 import urllib.request
 from array import array
 from collections import Counter
@@ -386,7 +387,7 @@ class Codec:
 
     def encode(self, text: str) -> list[int]:
         text = text.encode(errors="replace").decode()  # scraped JSON can hold half an emoji
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return self.tokenizer.encode(unicodedata.normalize("NFC", text), add_special_tokens=False)
 
     def decode(self, tokens: Tokens) -> str:
         return self.tokenizer.decode([t for t in tokens if t != PAD], clean_up_tokenization_spaces=False)
@@ -491,12 +492,14 @@ def csv_rows(text: str) -> Iterator[tuple[str, Row]]:
     lines, candidates = io.StringIO(text), []
     for (skip, line), delimiter in itertools.product(enumerate(itertools.islice(lines, 20), 1), ",;\t|"):
         header = [field_name(cell) for cell in next(csv.reader([line[:10_000]], delimiter=delimiter), [])]
-        candidates.append(([name for name in header if KNOWN_FIELD.fullmatch(name)], header, skip, delimiter))
-    known, header, skip, delimiter = max(candidates, key=lambda candidate: len(candidate[0]))
+        spaced = line[0] != " " and 0 < line.count(delimiter) == line.count(delimiter + " ")  # typed as "a, b, c"
+        candidates.append(([name for name in header if KNOWN_FIELD.fullmatch(name)], header, skip, delimiter, spaced))
+    known, header, skip, delimiter, spaced = max(candidates, key=lambda candidate: len(candidate[0]))
     if not known or len(set(known)) < len(known):
         raise UserError(f"no header names {' or '.join(QUERY_FIELDS)}, and each field once. It starts {text[:80]!r}")
     lines.seek(0)
-    reader, where = csv.reader(itertools.islice(lines, skip, None), delimiter=delimiter, strict=True), skip + 1
+    reader = csv.reader(itertools.islice(lines, skip, None), delimiter=delimiter, skipinitialspace=spaced, strict=True)
+    where = skip + 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells[len(header) :]):
@@ -1987,6 +1990,8 @@ def set_up_process(args: Args) -> None:
         raise UserError("several processes were started but did not join one group. On CPUs, set ACCELERATE_USE_CPU=1.")
     if os.environ.get("ACCELERATE_MIXED_PRECISION", "no") not in ("no", "bf16"):
         raise UserError("--mixed_precision must be bf16 or no: fp16 and fp8 need loss scaling, which is not built in.")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample must not crash a terminal that lacks its letters
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     huggingface_hub.logging.set_verbosity_error()

@@ -52,6 +52,7 @@ FILES = {
     "plain.csv": table().encode(),
     "excel.csv": ("sep=;\r\nMy labels;;\r\n;;\r\n" + table(delimiter=";") + ";;\r\n").encode("cp1252"),
     "unicode.txt": table(delimiter="\t", header=[" Prompt", "CHOSEN ", "Rejected"]).encode("utf-16"),
+    "typed.csv": 'prompt, chosen, rejected\nThe cafe\u0301 was, " lovely, ""really"";\nyes", None\nAgent, 007, " N/A"'.encode(),
     "extra.tsv": table([{"id": 1, **row, "note": ""} for row in ROWS], delimiter="\t").encode("utf-8-sig"),
 }
 

@@ -84,7 +84,8 @@ def test_candidates_are_shuffled():
     label_in_browser.random.seed(0)
     desk.begin(["q"] * 40, [list("abcd")] * 40)
     for _ in range(40):
-        assert desk.submit(desk.turn, "0")
+        with desk.changed:
+            assert desk.submit(desk.turn, "0")
     assert set(desk.answers) == {0, 1, 2, 3}
 
 

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import submitit  # up here, because importing it inside a test closes the stream that pytest captures
 from scipy import stats
 
 import frontier
@@ -157,8 +158,6 @@ sys.exit("it broke" if "--lr=2" in sys.argv and not os.path.exists("mended") els
 
 @pytest.mark.parametrize("partition", [None, "gpu"])
 def test_a_sweep_reports_failures_and_resumes(partition, monkeypatch, capsys):
-    import submitit
-
     executor = submitit.AutoExecutor  # submitit's own stand-in for a cluster runs each job in a process
     monkeypatch.setattr(submitit, "AutoExecutor", lambda folder, cluster: executor(folder, cluster="local"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmark"))

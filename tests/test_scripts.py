@@ -3,13 +3,15 @@
 import ast
 import itertools
 import re
+import runpy
 import shutil
 import tomllib
+from pathlib import Path
 
 import pytest
 
 import sync_scripts
-from helpers import ROOT, finish, flags, start
+from helpers import PLANTED, ROOT, finish, flags, start, summary
 
 SCRIPTS = [ROOT / name for name in sync_scripts.SCRIPTS]
 
@@ -59,13 +61,27 @@ def test_a_reader_meets_nothing_before_it_is_defined(path):
 
 def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
     shutil.copy(ROOT / "train_policy_sentiment.py", "mine.py")
-    output = finish(start("-m", "accelerate.commands.launch", "mine.py", *flags(tiny, preset=..., output_dir=...)))
+    words = flags(tiny, preset=..., output_dir="runs/caf\xe9")  # which this terminal cannot show
+    output = finish(start("-m", "accelerate.commands.launch", "mine.py", *words, PYTHONIOENCODING="ascii"))
     ours = output[output.index("Preset ") :]
     assert "mock labels" in ours and "before    after" in ours
     assert not re.search("Warning|Loading|Writing model", ours)
     (folder,) = (tmp_path / "runs").iterdir()
     promised = "args.json metrics.jsonl reward_metrics.jsonl samples.jsonl labels.jsonl summary.json curves.png policy"
     assert {path.name for path in folder.iterdir()} >= {*promised.split(), "reward_model"}
+
+
+def test_the_documented_change_applies_and_learns(tiny):
+    text = SCRIPTS[0].read_text()
+    for diff in re.findall(r"```diff\n(.*?)```", (ROOT / "docs/modify.md").read_text(), re.DOTALL):
+        old, new = ("".join(line[1:] for line in diff.splitlines(True) if line[0] != sign) for sign in "+-")
+        assert text.count(old) == 1
+        text = text.replace(old, new)
+    Path("leave_one_out.py").write_text(text)
+    options = dict(reward=f"{PLANTED}:vowels", total_episodes=320, batch_size=32, lr=5e-3, vf_coef=0, eval_episodes=64)
+    runpy.run_path("leave_one_out.py")["main"](flags(tiny, **options))
+    results = summary(Path("run"))
+    assert results["after"]["score"] > results["before"]["score"] + 1
 
 
 def test_the_package_is_the_four_scripts():
