@@ -230,7 +230,7 @@ def preset_settings(task: str, preset: str) -> dict[str, Any]:
 def ppo_preset_settings(task: str, preset: str) -> dict[str, Any]:
     if preset == "paper":
         return dict(kl_target=6.0)
-    return dict(total_episodes=768, batch_size=32, ppo_epochs=2, lr=4e-4, kl_coef=0.08, eval_episodes=256)
+    return dict(total_episodes=768, batch_size=32, ppo_epochs=2, lr=4e-4, kl_coef=0.12, eval_episodes=256)
 
 
 # --- The task ---------------------------------------------------------------------------------------------------------
@@ -1194,7 +1194,8 @@ def evaluate_reward_model(args: Args, model: RewardModel, labels: list[Label]) -
         # Labels of one query are not independent, so the 95% interval counts each query as one observation.
         _, query = np.unique([hash(tuple(label.query)) for label in labels], return_inverse=True)
         error = np.linalg.norm(np.bincount(query, correct - correct.mean())) / len(labels)
-        results |= {"accuracy": float(correct.mean()), "accuracy_interval": round(1.96 * float(error), 6)}
+        results["accuracy"] = float(correct.mean())
+        results["accuracy_interval"] = round(1.96 * float(error), 6) if query.max() else 1.0
         results |= {"chance": 1 / lengths.shape[1], "longer_wins": agreement(kind, lengths, targets).mean().item()}
     return results
 

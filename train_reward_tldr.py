@@ -1143,7 +1143,8 @@ def evaluate_reward_model(args: Args, model: RewardModel, labels: list[Label]) -
         # Labels of one query are not independent, so the 95% interval counts each query as one observation.
         _, query = np.unique([hash(tuple(label.query)) for label in labels], return_inverse=True)
         error = np.linalg.norm(np.bincount(query, correct - correct.mean())) / len(labels)
-        results |= {"accuracy": float(correct.mean()), "accuracy_interval": round(1.96 * float(error), 6)}
+        results["accuracy"] = float(correct.mean())
+        results["accuracy_interval"] = round(1.96 * float(error), 6) if query.max() else 1.0
         results |= {"chance": 1 / lengths.shape[1], "longer_wins": agreement(kind, lengths, targets).mean().item()}
     return results
 

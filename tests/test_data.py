@@ -44,6 +44,7 @@ def table(rows=ROWS, header=None, **dialect):
     return text.getvalue()
 
 
+TYPED = 'prompt, chosen, rejected\nThe cafe\u0301 was, " lovely, ""really"";\nyes", None\nAgent, 007, " N/A"'
 FILES = {
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "lines.json": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
@@ -52,7 +53,7 @@ FILES = {
     "plain.csv": table().encode(),
     "excel.csv": ("sep=;\r\nMy labels;;\r\n;;\r\n" + table(delimiter=";") + ";;\r\n").encode("cp1252"),
     "unicode.txt": table(delimiter="\t", header=[" Prompt", "CHOSEN ", "Rejected"]).encode("utf-16"),
-    "typed.csv": 'prompt, chosen, rejected\nThe cafe\u0301 was, " lovely, ""really"";\nyes", None\nAgent, 007, " N/A"'.encode(),
+    "typed.csv": TYPED.encode(),
     "extra.tsv": table([{"id": 1, **row, "note": ""} for row in ROWS], delimiter="\t").encode("utf-8-sig"),
 }
 
