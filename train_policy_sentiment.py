@@ -203,9 +203,9 @@ class Args:
 
     @property
     def rows_per_pass(self) -> int:
-        """By default a power of two that makes about 768 tokens on a CPU, or 256 for each GiB of a GPU."""
+        """By default a power of two that makes about 480 tokens on a CPU, or 256 for each GiB of a GPU."""
         device = PartialState().device
-        tokens = torch.cuda.get_device_properties(device).total_memory / 2**22 if device.type == "cuda" else 768
+        tokens = torch.cuda.get_device_properties(device).total_memory / 2**22 if device.type == "cuda" else 480
         rows = tokens / (self.query_length + self.response_length)
         return self.micro_batch_size or 2 ** max(0, round(math.log2(rows)))
 

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from checkout import run_tool
+
 from train_reward_sentiment import Row, UserError, atomic, blame, read_rows
 
 

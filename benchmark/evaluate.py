@@ -17,10 +17,10 @@ from typing import Any, Literal
 import numpy as np
 import torch
 import tyro
+from checkout import run_tool
 
 import train_policy_sentiment
 import train_policy_tldr
-from checkout import run_tool
 from intervals import mean_interval
 from summary_metrics import lead_3, summary_metrics
 from train_policy_tldr import Row, UserError, blame

@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from checkout import run_tool
 from matplotlib.figure import Figure
 from scipy.special import log_softmax
 
 import train_policy_sentiment as script
-from checkout import run_tool
 from run_records import folder_runs
 from verdict import smoothed
 

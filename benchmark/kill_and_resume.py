@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from checkout import ROOT, UserError, run_tool
+
 from run_records import read_log
 
 

@@ -13,10 +13,10 @@ import time
 from pathlib import Path
 
 import numpy as np
+from checkout import UserError, run_tool
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from checkout import UserError, run_tool
 from intervals import mean_interval
 from run_records import Group, Record, load_group
 from verdict import caveats, common_scale, judge, setting_values, smoothed

@@ -18,10 +18,10 @@ import numpy as np
 import torch
 import transformers
 import tyro
+from checkout import ROOT, UserError, run_tool
 from tokenizers import Tokenizer, models
 
 import train_policy_sentiment as script
-from checkout import ROOT, UserError, run_tool
 
 Program = Literal["ours", "trl", "separate-critic", "top-2"]
 VARIANTS = {"ours": [], "separate-critic": ["--separate-critic"], "top-2": ["--trainable-layers", "2"]}

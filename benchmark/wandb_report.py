@@ -4,8 +4,8 @@ from typing import Any
 
 import wandb
 import wandb_workspaces.reports.v2 as wr
-
 from checkout import UserError
+
 from run_records import Group
 
 

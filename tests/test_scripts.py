@@ -84,6 +84,12 @@ def test_the_documented_change_applies_and_learns(tiny):
     assert results["after"]["score"] > results["before"]["score"] + 1
 
 
+@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/*.py")), ids=lambda path: path.stem)
+def test_a_tool_finds_the_scripts_without_an_install(path):
+    before_the_scripts, *rest = re.split(r"(?m)^(?:import|from) train_(?:policy|reward)", path.read_text())
+    assert not rest or "from checkout import" in before_the_scripts
+
+
 def test_the_package_is_the_four_scripts():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     stems = sorted(path.stem for path in SCRIPTS)
