@@ -812,7 +812,8 @@ class Body(nn.Module):
         return hidden
 
     def trunk(self, tokens: Tensor, layout: Layout) -> Tensor:
-        hidden = self.model.get_input_embeddings()(tokens.clamp(min=0))
+        # A dense gradient would fill V * H zeros in every micro-batch, which is slow on a CPU.
+        hidden = F.embedding(tokens.clamp(min=0), self.model.get_input_embeddings().weight, sparse=tokens.is_cpu)
         if self.is_gpt2:
             hidden = hidden + self.model.wpe(layout.positions)
         return self.run(self.trunk_blocks, hidden, layout)
@@ -1108,15 +1109,15 @@ def score(args: Args, codec: Codec, scorer: Scorer, episodes: Episodes, response
 
 
 def make_adam(model: nn.Module) -> torch.optim.Adam:
-    return torch.optim.Adam([weight for weight in model.parameters() if weight.requires_grad], fused=True)
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    for weight in weights:  # allocated once, and there even if this process gets no rows
+        weight.grad = torch.zeros_like(weight)
+    return torch.optim.Adam(weights, fused=True)
 
 
 def adam_step(optimizer: torch.optim.Adam, lr: float, max_grad_norm: float | None = None) -> None:
     """One step of TensorFlow's Adam, on the gradient summed over micro-batches and processes."""
     (group,) = optimizer.param_groups
-    for weight in group["params"]:
-        if weight.grad is None:  # this process had no rows
-            weight.grad = torch.zeros_like(weight)
     gradients = [weight.grad for weight in group["params"]]
     sum_over_processes(*gradients)
     norm = nn.utils.get_total_norm(gradients)
@@ -1128,7 +1129,7 @@ def adam_step(optimizer: torch.optim.Adam, lr: float, max_grad_norm: float | Non
     step = int(optimizer.state[group["params"][0]].get("step", 0)) + 1
     group["lr"], group["eps"] = lr, 1e-5 / math.sqrt(1 - group["betas"][1] ** step)
     optimizer.step()
-    optimizer.zero_grad()
+    optimizer.zero_grad(set_to_none=False)
 
 
 def label_rewards(args: Args, model: RewardModel, labels: Sequence[Label]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -1767,6 +1768,7 @@ def train_reward_model(args: Args, inputs: Inputs, run: Run, labels: Labels) -> 
         normalize(args, codec, model, base_samples(f"after {number}"), 0.0, 1.0)
         results |= {"labels": labels.counts(), "held_out": evaluate_reward_model(args, model, labels.held_out)}
         run.remember("reward", len(schedule), model, None, save=True)
+    model.zero_grad()  # frees the gradients
     on_main(save_reward_model, args, codec, model, run.folder / "reward_model")
     say(f"Reward model on {len(labels.held_out)} held-out labels: {one_line(results['held_out']) or 'not evaluated'}.")
     return model

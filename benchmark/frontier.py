@@ -44,7 +44,7 @@ def reference_rewards(args: script.Args, queries: int, samples: int) -> list[lis
 
 
 def frontier(
-    output_dir: Path, /, budgets: tuple[int, ...] = (112, 448), queries: int = 16, samples: int = 256, flags: str = ""
+    output_dir: Path, /, budgets: tuple[int, ...] = (112, 448), queries: int = 24, samples: int = 128, flags: str = ""
 ) -> None:
     """Train into OUTPUT_DIR, or go on with what is there, and draw OUTPUT_DIR/frontier.png.
 

@@ -28,9 +28,7 @@ def main(folder: Path) -> None:
     tokenizer = AutoTokenizer.from_pretrained(job["reward"], padding_side="left")  # it has a padding token
     policy, reference = (AutoModelForCausalLM.from_pretrained(job["base_model"]) for _ in range(2))
     reward, value = (AutoModelForSequenceClassification.from_pretrained(job["reward"]) for _ in range(2))
-    for model in policy, reference:
-        model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
-        model.generation_config.eos_token_id = None
+    policy.generation_config.eos_token_id = None  # every response has its full length, as ours do
     rows = job["micro_batch_size"] or job["batch_size"]
     config = PPOConfig(
         output_dir=str(folder),

@@ -77,7 +77,8 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     )[rows]
     torch.testing.assert_close(shared, separate)
     losses = [script.label_loss("best", rewards, torch.tensor([2, 0])).sum() for rewards in (shared, separate)]
-    torch.testing.assert_close(*(torch.autograd.grad(loss, list(model.parameters())) for loss in losses))
+    gradients = [[part.to_dense() for part in torch.autograd.grad(loss, list(model.parameters()))] for loss in losses]
+    torch.testing.assert_close(*gradients)
 
 
 @pytest.mark.parametrize("saved_reward", [False, True])
