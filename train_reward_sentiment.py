@@ -60,6 +60,7 @@ from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 from transformers.masking_utils import sdpa_mask
+from transformers.pytorch_utils import Conv1D
 
 # --- Settings ---------------------------------------------------------------------------------------------------------
 
@@ -708,6 +709,40 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tens
     return sdpa_attention_forward(module, query, key, value, mask, **options)
 
 
+class CpuProduct(torch.autograd.Function):
+    """`inputs @ weight`, or `inputs @ weight.T`. Backward adds straight to `weight.grad`, which saves it a copy."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, transpose: bool) -> Tensor:
+        ctx.save_for_backward(inputs, weight)
+        ctx.orient = torch.t if transpose else lambda matrix: matrix
+        if weight.numel() < 20_000 * len(inputs):
+            return inputs @ ctx.orient(weight)
+        # With few rows, it is faster to have the weight on the left, in pieces that fit the cache.
+        return torch.cat([(piece @ inputs.T).T for piece in ctx.orient(weight).T.split(2048)], 1)
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
+        inputs, weight = ctx.saved_tensors
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
+            ctx.orient(weight.grad).addmm_(inputs.T, upstream)
+        return upstream @ ctx.orient(weight).T, None, None
+
+
+def product(inputs: Tensor, weight: Tensor, transpose: bool = False) -> Tensor:
+    if not inputs.is_cpu or torch.compiler.is_compiling():
+        return inputs @ (weight.T if transpose else weight)
+    return CpuProduct.apply(inputs.flatten(0, -2), weight, transpose).unflatten(0, inputs.shape[:-1])
+
+
+class CpuConv1D(Conv1D):
+    """GPT-2's linear layer, through `product`."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return product(inputs, self.weight) + self.bias
+
+
 class Body(nn.Module):
     """A transformer without its output layer, split into a trunk, frozen with --trainable-layers, and the top."""
 
@@ -724,6 +759,9 @@ class Body(nn.Module):
         self.frozen_trunk = trainable_layers is not None
         model.requires_grad_(not self.frozen_trunk)
         self.top_blocks.requires_grad_(True)
+        for module in model.modules():
+            if isinstance(module, Conv1D) and module.weight.is_cpu and not uses_bf16():
+                module.__class__ = CpuConv1D
 
     def run(self, blocks: nn.ModuleList, hidden: Tensor, layout: Layout) -> Tensor:
         rotary = {} if self.is_gpt2 else {"position_embeddings": self.model.rotary_emb(hidden, layout.positions)}
@@ -742,9 +780,18 @@ class Body(nn.Module):
     def top(self, trunk: Tensor, layout: Layout) -> Tensor:
         return self.norm(self.run(self.top_blocks, trunk, layout))
 
-    def forward(self, tokens: Tensor, trunk: Tensor | None = None, branches: Tensor | None = None) -> Tensor:
-        layout = make_layout(tokens, branches)
-        return self.top(self.trunk(tokens, layout) if trunk is None else trunk, layout)  # (B, T, H)
+    def forward(self, tokens: Tensor, last: int, trunk: Tensor | None = None, branches: Tensor | None = None) -> Tensor:
+        """The final states of the `last` tokens. No others are read, so the top block's MLP skips them."""
+        layout, mlp = make_layout(tokens, branches), self.top_blocks[-1].get_submodule("mlp")
+        with (
+            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -last:].contiguous()),
+            mlp.register_forward_hook(lambda _, inputs, output: F.pad(output, (0, 0, tokens.shape[1] - last, 0))),
+        ):
+            return self.top(self.trunk(tokens, layout) if trunk is None else trunk, layout)[:, -last:]
+
+    def predicting(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> Tensor:
+        """The (B, R, H) states that predict the last `length` tokens."""
+        return self(tokens[:, :-1], length, None if trunk is None else trunk[:, :-1])
 
 
 def clone(model: Any) -> Any:
@@ -760,14 +807,13 @@ class LanguageModel(nn.Module):
 
     def logprobs(self, hidden: Tensor) -> Tensor:
         """(..., H) -> (..., V). Always in fp32: GPT-2's logits are near -100, where bf16 has steps of 0.5."""
-        weight, columns = self.model.get_output_embeddings().weight, hidden.flatten(0, -2).T / self.temperature
-        with autocast(False):  # on a CPU, pieces that fit the cache, in this order, beat F.linear by a third
-            logits = torch.cat([(piece @ columns).T for piece in weight.split(2048 if weight.is_cpu else 2**20)], 1)
-        return logits.log_softmax(-1).view(*hidden.shape[:-1], -1)
+        with autocast(False):
+            logits = product(hidden / self.temperature, self.model.get_output_embeddings().weight, transpose=True)
+        return logits.log_softmax(-1)
 
     def forward(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For the last `length` tokens: their log-probabilities, the distributions, and the states behind them."""
-        hidden = self.body(tokens, trunk)[:, -length - 1 : -1]  # (B, R, H)
+        hidden = self.body.predicting(tokens, length, trunk)
         distributions = self.logprobs(hidden)  # (B, R, V)
         return distributions.gather(2, tokens[:, -length:, None])[..., 0], distributions, hidden
 
@@ -786,8 +832,8 @@ class RewardModel(nn.Module):
         """Each row is a query, then `count` responses of `length` tokens, which share the one pass over it."""
         start = tokens.shape[1] - count * length
         index = torch.arange(tokens.shape[1], device=tokens.device)
-        hidden = self.body(tokens, trunk, branches=((index - start) // length + 1).clamp(min=0))
-        last = index[start::length] + (tokens[:, start:] != PAD).view(-1, count, length).sum(-1) - 1  # (B, N)
+        hidden = self.body(tokens, count * length, trunk, branches=((index - start) // length + 1).clamp(min=0))
+        last = index[: count * length : length] + (tokens[:, start:] != PAD).view(-1, count, length).sum(-1) - 1
         return self.gain * self.head(hidden.take_along_dim(last[..., None], 1))[..., 0] + self.bias  # (B, N)
 
 

@@ -46,7 +46,7 @@ def backward(args: script.Args, model: script.LanguageModel, batch: list[Example
     tokens, total = torch.cat([script.pad([given for given, _ in batch], left=True), targets], 1), 0.0
     for rows, part, _ in script.micro_batches(tokens, args.rows_per_pass):
         real = targets[rows] != PAD
-        hidden = model.body(part)[:, -targets.shape[1] - 1 : -1]
+        hidden = model.body.predicting(part, targets.shape[1])
         loss = F.nll_loss(model.logprobs(hidden[real]), targets[rows][real], reduction="sum") / (targets != PAD).sum()
         loss.backward()
         total += loss.item()

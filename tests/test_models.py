@@ -16,6 +16,12 @@ def episodes_of(args, inputs, count=12, **options):
     return script.sample(args, inputs.codec, inputs.base, *draws, **options)
 
 
+def gradients_of(model, loss):
+    model.zero_grad()  # between forward and backward, as many training loops have it
+    loss.backward()
+    return {name: weight.grad.to_dense() for name, weight in model.named_parameters()}
+
+
 def real(row):
     return row[row != script.PAD][None]
 
@@ -77,8 +83,34 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     )[rows]
     torch.testing.assert_close(shared, separate)
     losses = [script.label_loss("best", rewards, torch.tensor([2, 0])).sum() for rewards in (shared, separate)]
-    gradients = [[part.to_dense() for part in torch.autograd.grad(loss, list(model.parameters()))] for loss in losses]
-    torch.testing.assert_close(*gradients)
+    torch.testing.assert_close(*(gradients_of(model, loss) for loss in losses))
+
+
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_gradients_equal_those_of_plain_transformers(models, family):
+    args, inputs = load(models[family])
+    tokens, plain = episodes_of(args, inputs, 3).tokens, AutoModelForCausalLM.from_pretrained(models[family])
+    ours = sum(inputs.base(part, 6)[0].sum() for part in tokens.split(2))
+    theirs = sum((plain(real(row)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]].sum() for row in tokens)
+    torch.testing.assert_close(gradients_of(inputs.base.model, ours), gradients_of(plain, theirs), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 9])  # either side of the switch to pieces
+@pytest.mark.parametrize("transpose", [False, True])
+def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
+    generator = torch.Generator().manual_seed(0)
+    inputs, weight, upstream = (
+        torch.randn(shape, generator=generator, dtype=torch.double, requires_grad=True)
+        for shape in [(rows, 1, 8), (5000, 8) if transpose else (8, 5000), (rows, 1, 5000)]
+    )
+    expected = inputs @ (weight.T if transpose else weight)
+    for _ in range(2):
+        actual = script.product(inputs, weight, transpose)
+        actual.backward(upstream)
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(
+        (inputs.grad, weight.grad), torch.autograd.grad(expected, (inputs, weight), 2 * upstream)
+    )
 
 
 @pytest.mark.parametrize("saved_reward", [False, True])
