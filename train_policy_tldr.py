@@ -945,7 +945,7 @@ class Episodes:
 def draw(seed: int, purpose: str, episodes: range, pool: Sequence[Tokens], length: int) -> tuple[list[Tokens], Tensor]:
     """Each episode's query, and two uniform numbers in (0, 1] for each of its tokens."""
     generators = [rng(seed, purpose, episode) for episode in episodes]
-    queries = [pool[generator.integers(len(pool))] for generator in generators]
+    queries = [pool[int(generator.integers(len(pool)))] for generator in generators]
     uniforms = np.stack([1 - generator.random((length, 2), np.float32) for generator in generators])
     return queries, torch.from_numpy(uniforms).to(PartialState().device)  # (B, R, 2)
 
@@ -1770,7 +1770,7 @@ def collect_labels(args: Args, inputs: Inputs, run: Run, model: LanguageModel, w
         repeated = [query for query in queries for _ in range(4)]
         episodes = sample(args, codec, model, repeated, uniforms.view(len(repeated), -1, 2))
         responses, _ = truncate(episodes.responses, codec.truncate, args.truncate_after)
-        questions = []
+        questions: list[Row] = []
         for query, group in zip(queries, responses.view(len(chunk), 4, -1).tolist(), strict=True):
             samples = {f"sample{i}": codec.decode(tokens) for i, tokens in enumerate(group)}
             tokens = [[token for token in row if token != PAD] for row in (query, *group)]

@@ -880,7 +880,7 @@ class Episodes:
 def draw(seed: int, purpose: str, episodes: range, pool: Sequence[Tokens], length: int) -> tuple[list[Tokens], Tensor]:
     """Each episode's query, and two uniform numbers in (0, 1] for each of its tokens."""
     generators = [rng(seed, purpose, episode) for episode in episodes]
-    queries = [pool[generator.integers(len(pool))] for generator in generators]
+    queries = [pool[int(generator.integers(len(pool)))] for generator in generators]
     uniforms = np.stack([1 - generator.random((length, 2), np.float32) for generator in generators])
     return queries, torch.from_numpy(uniforms).to(PartialState().device)  # (B, R, 2)
 
@@ -1498,7 +1498,7 @@ def collect_labels(args: Args, inputs: Inputs, run: Run, model: LanguageModel, w
         repeated = [query for query in queries for _ in range(4)]
         episodes = sample(args, codec, model, repeated, uniforms.view(len(repeated), -1, 2))
         responses, _ = truncate(episodes.responses, codec.truncate, args.truncate_after)
-        questions = []
+        questions: list[Row] = []
         for query, group in zip(queries, responses.view(len(chunk), 4, -1).tolist(), strict=True):
             samples = {f"sample{i}": codec.decode(tokens) for i, tokens in enumerate(group)}
             tokens = [[token for token in row if token != PAD] for row in (query, *group)]
@@ -1553,13 +1553,6 @@ def reward_summary(run: Run) -> Row:
     labels = last.get("labels", dict.fromkeys(("read", "trained", "held_out", "skipped"), 0))
     mock = "labels" in last and not run.args.labels and not run.args.labeler
     return {"labels": labels, "mock_labels": mock, "reward_model": last.get("held_out", {})}
-
-
-def speed_metrics(args: Args, elapsed: float, phases: dict[str, float]) -> dict[str, float]:
-    row = {"elapsed/time": elapsed, "elapsed/fps": args.batch_size * args.response_length / sum(phases.values())}
-    if PartialState().device.type == "cuda":
-        row["elapsed/peak_gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
-    return row | {f"elapsed/time_{name}": seconds for name, seconds in phases.items()}
 
 
 def train(args: Args) -> None:

@@ -119,16 +119,10 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
             output.mkdir()
             job = common | dict(queries=queries, bf16=work.bf16, threads=torch.get_num_threads())
             (output / "job.json").write_text(json.dumps(job))
-            command = [ROOT / "benchmark/speed_trl.py", output]
+            command: list[Any] = [ROOT / "benchmark/speed_trl.py", output]
         else:
-            command = [
-                script.__file__,
-                *flags,
-                *VARIANTS[program],
-                *["--compile"] * work.compile,
-                "--output-dir",
-                output,
-            ]
+            variant = VARIANTS[program] + ["--compile"] * work.compile
+            command = [script.__file__, *flags, *variant, "--output-dir", output]
         memory = run_process(command, folder / "log")
         rows = script.read_jsonl(output / "metrics.jsonl")
         seconds[program] = times = np.diff([row["elapsed/time"] for row in rows])

@@ -59,6 +59,12 @@ def test_a_reader_meets_nothing_before_it_is_defined(path):
         assert not used & set(names[index + 1 :]) & {n for n in names if n[0].isupper() or "_" in n}, name
 
 
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_every_definition_is_used(path):
+    text = path.read_text()
+    assert [name for name in sync_scripts.definitions(text) if len(re.findall(rf"\b{name}\b", text)) == 1] == []
+
+
 def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
     shutil.copy(ROOT / "train_policy_sentiment.py", "mine.py")
     words = flags(tiny, preset=..., output_dir="runs/caf\xe9")  # which this terminal cannot show
