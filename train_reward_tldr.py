@@ -149,9 +149,9 @@ class Args:
 
     @property
     def rows_per_pass(self) -> int:
-        """By default a power of two that makes about 480 tokens on a CPU, or 256 for each GiB of a GPU."""
+        """By default a power of two that makes about 512 tokens on a CPU, or 256 for each GiB of a GPU."""
         device = PartialState().device
-        tokens = torch.cuda.get_device_properties(device).total_memory / 2**22 if device.type == "cuda" else 480
+        tokens = torch.cuda.get_device_properties(device).total_memory / 2**22 if device.type == "cuda" else 512
         rows = tokens / (self.query_length + self.response_length)
         return self.micro_batch_size or 2 ** max(0, round(math.log2(rows)))
 
@@ -692,11 +692,26 @@ class Layout:
 
     positions: Tensor  # (B, T)
     mask: Tensor  # (B, 1, T, T)
+    real: Tensor  # (B, T) not padding
     cache: dict[int, list[Tensor]] | None = None
     slots: Tensor | None = None
 
+    def __post_init__(self) -> None:
+        # On a GPU, finding the real tokens would make the host wait.
+        self.kept = self.real.flatten().nonzero()[:, 0] if self.real.is_cpu and not self.real.all() else None
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        """(B, T, ...) -> (1, real tokens, ...), so that no work but attention's is spent on padding."""
+        return tensor if self.kept is None else tensor.flatten(0, 1).index_select(0, self.kept)[None]
+
+    def unpack(self, tensor: Tensor) -> Tensor:
+        if self.kept is None:
+            return tensor
+        zeros = tensor.new_zeros(self.real.numel(), *tensor.shape[2:])
+        return zeros.index_copy_(0, self.kept, tensor[0]).unflatten(0, self.real.shape)
+
     def window(self, slots: Tensor, cache: dict[int, list[Tensor]]) -> "Layout":
-        return Layout(self.positions[:, slots], self.mask[:, :, slots], cache, slots)
+        return Layout(self.positions[:, slots], self.mask[:, :, slots], self.real[:, slots], cache, slots)
 
 
 def make_layout(tokens: Tensor, branches: Tensor | None = None) -> Layout:
@@ -706,13 +721,15 @@ def make_layout(tokens: Tensor, branches: Tensor | None = None) -> Layout:
     if branches is not None:
         visible &= (branches == 0) | (branches[:, None] == branches)
     mask = visible & real[:, None, :] | (index[:, None] == index)  # padding sees itself, or its softmax would be NaN
-    return Layout(mask.sum(-1) - 1, mask[:, None])  # a token's position is the number of tokens it sees before it
+    return Layout(mask.sum(-1) - 1, mask[:, None], real)  # a token's position is the number that it sees before it
 
 
 def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, **options: Any) -> Any:
     """Fused attention with a cache that is allocated once, so that every decode step has the same shapes."""
-    layout = options.pop("layout", None)
-    if layout is not None and layout.cache is not None:
+    if (layout := options.pop("layout", None)) is None:  # called by plain transformers
+        return sdpa_attention_forward(module, query, key, value, mask, **options)
+    query, key, value = (layout.unpack(part.transpose(1, 2)).transpose(1, 2) for part in (query, key, value))
+    if layout.cache is not None:
         if module.layer_idx not in layout.cache:
             shape = (*key.shape[:2], mask.shape[-1], key.shape[-1])
             layout.cache[module.layer_idx] = [key.new_zeros(shape), value.new_zeros(shape)]
@@ -720,7 +737,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tens
                 torch._dynamo.mark_static_address(store)  # lets a CUDA graph write to it
         keys, values = layout.cache[module.layer_idx]
         key, value = keys.index_copy_(2, layout.slots, key), values.index_copy_(2, layout.slots, value)
-    return sdpa_attention_forward(module, query, key, value, mask, **options)
+    return layout.pack(sdpa_attention_forward(module, query, key, value, mask, **options)[0]), None
 
 
 class CpuProduct(torch.autograd.Function):
@@ -762,11 +779,12 @@ class Body(nn.Module):
 
     def __init__(self, model: Any, trainable_layers: int | None) -> None:
         super().__init__()
-        transformers.AttentionInterface.register("rlhf", attention)
-        transformers.AttentionMaskInterface.register("rlhf", sdpa_mask)
-        model.config._attn_implementation = "rlhf"
+        name = f"rlhf{id(attention)}"  # the registry is global, and a changed copy of this script may be loaded too
+        transformers.AttentionInterface.register(name, attention)
+        transformers.AttentionMaskInterface.register(name, sdpa_mask)
+        model.config._attn_implementation = name
         self.model, self.is_gpt2 = model, model.config.model_type == "gpt2"
-        self.norm = next(getattr(model, name) for name in ("ln_f", "final_layer_norm", "norm") if hasattr(model, name))
+        self.norm = next(getattr(model, part) for part in ("ln_f", "final_layer_norm", "norm") if hasattr(model, part))
         blocks = list(model.h if self.is_gpt2 else model.layers)
         split = len(blocks) - (trainable_layers or len(blocks))
         self.trunk_blocks, self.top_blocks = nn.ModuleList(blocks[:split]), nn.ModuleList(blocks[split:])
@@ -778,11 +796,12 @@ class Body(nn.Module):
                 module.__class__ = CpuConv1D
 
     def run(self, blocks: nn.ModuleList, hidden: Tensor, layout: Layout) -> Tensor:
-        rotary = {} if self.is_gpt2 else {"position_embeddings": self.model.rotary_emb(hidden, layout.positions)}
+        hidden, positions = layout.pack(hidden), layout.pack(layout.positions)
+        rotary = {} if self.is_gpt2 else {"position_embeddings": self.model.rotary_emb(hidden, positions)}
         with autocast():
             for block in blocks:
                 hidden = block(hidden, attention_mask=layout.mask, layout=layout, **rotary)
-        return hidden
+        return layout.unpack(hidden)
 
     def trunk(self, tokens: Tensor, layout: Layout) -> Tensor:
         # A dense gradient would fill V * H zeros in every micro-batch, which is slow on a CPU.
@@ -797,9 +816,10 @@ class Body(nn.Module):
     def forward(self, tokens: Tensor, last: int, trunk: Tensor | None = None, branches: Tensor | None = None) -> Tensor:
         """The final states of the `last` tokens. No others are read, so the top block's MLP skips them."""
         layout, mlp = make_layout(tokens, branches), self.top_blocks[-1].get_submodule("mlp")
+        skipped = (0, 0, tokens.shape[1] - last, 0)
         with (
-            mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, -last:].contiguous()),
-            mlp.register_forward_hook(lambda _, inputs, output: F.pad(output, (0, 0, tokens.shape[1] - last, 0))),
+            mlp.register_forward_pre_hook(lambda _, inputs: layout.unpack(inputs[0])[:, -last:].contiguous()),
+            mlp.register_forward_hook(lambda _, inputs, output: layout.pack(F.pad(output, skipped))),
         ):
             return self.top(self.trunk(tokens, layout) if trunk is None else trunk, layout)[:, -last:]
 
