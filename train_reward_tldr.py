@@ -1276,6 +1276,7 @@ class Run:
     def __init__(self, args: Args, digests: Row) -> None:
         self.args, self.folder = args, Path(str(args.output_dir))
         self.wandb: Any = None
+        self.wandb_failed = False
         self.lock = filelock.FileLock(self.folder / ".lock")
         self.state: Row = on_main(self.open, digests)
 
@@ -1364,7 +1365,7 @@ class Run:
 
     def log(self, name: str, rows: list[Row]) -> None:
         on_main(self.append, name, rows)
-        if self.wandb is not None:
+        if self.wandb is not None and not self.wandb_failed:
             import wandb
 
             try:
@@ -1374,7 +1375,7 @@ class Run:
                 self.wandb.log(rows[0])
             except Exception as error:
                 say(f"Warning: wandb failed with {error!r}. Training goes on, and {self.folder} gets every metric.")
-                self.wandb = None
+                self.wandb_failed = True
 
     def close(self) -> None:
         self.lock.release()

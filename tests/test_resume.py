@@ -140,6 +140,7 @@ def test_wandb_continues_and_its_failure_does_not_stop_training(tiny, unbroken, 
     fail_on_call(monkeypatch, wandb.Run, "log", 2, ConnectionError("gone"))
     assert_same_run(train(tiny, resume=True, track=True, **OPTIONS), unbroken)
     assert capsys.readouterr().out.count("wandb failed") == 1
+    assert wandb.run is None  # or the next run in this process would log into it
     ids = {path.stem for path in Path("run").glob("wandb/offline-run-*/*.wandb")}
     assert ids == {"run-" + json.loads(Path("run/args.json").read_text())["run_id"]}
 
