@@ -73,9 +73,9 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
     page.goto(address)
     expect(page.locator("#status")).to_contain_text("Training is running")
     text = "<img src=x onerror=\"document.title='run'\"></script><b>bold</b>"
-    begin_round([text], [[text] * 4])
+    begin_round([text], [[text + "\n\n"] * 4])
     expect(page.locator("#status")).to_contain_text("Round 2 is ready")
-    assert page.locator("#query, .candidate span").all_text_contents() == [text] * 5
+    assert page.locator("#query, .candidate span").all_text_contents() == [text] + [text + "↵↵"] * 4
     assert page.locator("img, b").count() == 0
 
 
