@@ -116,7 +116,7 @@ def test_a_killed_run_keeps_what_the_page_called_saved(page, tiny):
             page.goto(next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line))))
             for answered in range(answers):
                 expect(page.locator("#count")).to_contain_text(f"{answered} of {questions} answered")
-                chosen.append(page.locator(".candidate span").all_text_contents()[1])
+                chosen.append(page.locator(".candidate span").all_text_contents()[1].replace("↵", "\n"))
                 page.keyboard.press("2")
             if answers < questions:
                 expect(page.locator("#count")).to_contain_text("2 saved", timeout=20_000)
