@@ -758,17 +758,17 @@ class CpuProduct(torch.autograd.Function):
         return upstream @ ctx.orient(weight).T, None, None
 
 
-def product(inputs: Tensor, weight: Tensor, transpose: bool = False) -> Tensor:
-    if not inputs.is_cpu or torch.compiler.is_compiling():
-        return inputs @ (weight.T if transpose else weight)
-    return CpuProduct.apply(inputs.flatten(0, -2), weight, transpose).unflatten(0, inputs.shape[:-1])
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, transpose: bool = False) -> Tensor:
+    rows, on_cpu = inputs.flatten(0, -2), inputs.is_cpu and not torch.compiler.is_compiling()
+    outputs = CpuProduct.apply(rows, weight, transpose) if on_cpu else rows @ (weight.T if transpose else weight)
+    return (outputs if bias is None else outputs.add_(bias)).unflatten(0, inputs.shape[:-1])
 
 
 class CpuConv1D(Conv1D):
     """GPT-2's linear layer, through `product`."""
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return product(inputs, self.weight) + self.bias
+        return product(inputs, self.weight, self.bias)
 
 
 @dataclass

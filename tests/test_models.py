@@ -99,17 +99,17 @@ def test_gradients_equal_those_of_plain_transformers(models, family):
 @pytest.mark.parametrize("transpose", [False, True])
 def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
     generator = torch.Generator().manual_seed(0)
-    inputs, weight, upstream = (
+    inputs, weight, bias, upstream = (
         torch.randn(shape, generator=generator, dtype=torch.double, requires_grad=True)
-        for shape in [(rows, 1, 8), (5000, 8) if transpose else (8, 5000), (rows, 1, 5000)]
+        for shape in [(rows, 1, 8), (5000, 8) if transpose else (8, 5000), (5000,), (rows, 1, 5000)]
     )
-    expected = inputs @ (weight.T if transpose else weight)
+    expected = inputs @ (weight.T if transpose else weight) + bias
     for _ in range(2):
-        actual = script.product(inputs, weight, transpose)
+        actual = script.product(inputs, weight, bias, transpose)
         actual.backward(upstream)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
-        (inputs.grad, weight.grad), torch.autograd.grad(expected, (inputs, weight), 2 * upstream)
+        (inputs.grad, weight.grad, bias.grad), torch.autograd.grad(expected, (inputs, weight, bias), 2 * upstream)
     )
 
 
