@@ -18,6 +18,8 @@ import train_policy_sentiment as script
 from run_records import folder_runs
 from verdict import smoothed
 
+READ_AT = (1, 2, 3, 6)  # the KLs in the printed table
+
 
 def optimal_policy(rewards: np.ndarray, beta: float) -> tuple[float, float]:
     """The KL and mean reward of reference * exp(reward / beta), from (queries, samples) rewards of the reference.
@@ -81,10 +83,10 @@ def frontier(
 
     figure = Figure((6, 4), layout="constrained")
     axes = figure.add_subplot(xlabel="KL from the reference (nats)", ylabel="the judge's reward")
-    print(f"\n{'reward at KL':14}" + "".join(f"{kl:7}" for kl in (1, 2, 4, 6)))
+    print(f"\n{'reward at KL':14}" + "".join(f"{kl:7}" for kl in READ_AT))
     for name, (kls, values) in curves.items():
         axes.plot(kls, values, "k--" if name == "optimal" else "-", label=name)
-        read = np.interp((1, 2, 4, 6), np.maximum.accumulate(kls), values, right=math.nan)
+        read = np.interp(READ_AT, np.maximum.accumulate(kls), values, right=math.nan)
         print(f"{name:14}" + "".join(f"{value:7.2f}" for value in read))
     axes.legend()
     figure.savefig(output_dir / "frontier.png")
