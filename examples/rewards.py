@@ -14,6 +14,7 @@ def words(text: str) -> list[str]:
 
 
 def asks_a_question(queries: list[str], responses: list[str]) -> list[float]:
+    """Sparse: PPO learns nothing until a question turns up by chance, which takes a long run."""
     return [float("?" in response) for response in responses]
 
 
