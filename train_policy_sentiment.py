@@ -231,7 +231,7 @@ def preset_settings(task: str, preset: str) -> dict[str, Any]:
 def ppo_preset_settings(task: str, preset: str) -> dict[str, Any]:
     if preset == "paper":
         return dict(kl_target=6.0)
-    return dict(total_episodes=768, batch_size=32, ppo_epochs=2, lr=4e-4, kl_coef=0.16, eval_episodes=256)
+    return dict(total_episodes=896, batch_size=32, ppo_epochs=2, lr=5e-4, eval_episodes=256)
 
 
 # --- The task ---------------------------------------------------------------------------------------------------------
