@@ -8,6 +8,7 @@ from helpers import FAMILIES, make_model
 from sync_scripts import SCRIPTS
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
+os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on a GPU, the tolerances need true fp32
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 torch.set_num_threads(1)

@@ -18,6 +18,7 @@ from pretrain_characters import character_tokenizer
 ROOT = Path(__file__).parent.parent
 PLANTED = str(ROOT / "tests" / "planted.py")
 ALPHABET = string.ascii_lowercase + " .\n"
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as the scripts choose
 FAMILIES = ("gpt2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3")
 
 

@@ -8,7 +8,11 @@ from hypothesis import strategies as st
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import train_policy_sentiment as script
-from helpers import FAMILIES, load, make_model, metrics, train, weights
+from helpers import DEVICE, FAMILIES, load, make_model, metrics, train, weights
+
+
+def load_plain(folder, auto_class=AutoModelForCausalLM):
+    return auto_class.from_pretrained(folder).to(DEVICE)
 
 
 def episodes_of(args, inputs, count=12, **options):
@@ -30,12 +34,30 @@ def real(row):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cached_padded_sampling_equals_plain_transformers(models, family, layers):
     args, inputs = load(models[family], trainable_layers=layers, query_prefix="a ", query_suffix=" b.")
-    episodes, plain = episodes_of(args, inputs), AutoModelForCausalLM.from_pretrained(models[family])
+    episodes, plain = episodes_of(args, inputs), load_plain(models[family])
     for tokens, response, logprobs in zip(episodes.tokens, episodes.responses, episodes.logprobs, strict=True):
         expected = (plain(real(tokens)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), response]
         torch.testing.assert_close(logprobs, expected, atol=1e-5, rtol=0)
     recomputed = inputs.base(episodes.tokens, 6, episodes.trunk)[0]
     torch.testing.assert_close(recomputed, episodes.logprobs, atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_bf16_stays_close_to_fp32(models, family, compiled, monkeypatch):
+    if compiled and DEVICE == "cpu":
+        pytest.skip("compiling is slow, and only a GPU captures a graph")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    args, inputs = load(models[family])
+    plain = load_plain(models[family])
+    for _ in range(3):  # a CUDA graph warms up, records, then replays
+        for weight in [*inputs.base.model.parameters(), *plain.parameters()]:
+            weight.data *= 1.1  # a graph or a cast that kept old weights would now be wrong
+        episodes = episodes_of(args, inputs, compiled=compiled)
+        logits = torch.cat([plain(real(tokens)).logits[:, -7:-1] for tokens in episodes.tokens])
+        expected = (logits / 0.7).log_softmax(-1).gather(2, episodes.responses[..., None])[..., 0]
+        for logprobs in episodes.logprobs, inputs.base(episodes.tokens, 6)[0]:
+            assert 1e-5 < (logprobs - expected).abs().mean() < 0.02
 
 
 @pytest.mark.parametrize("layers", [None, 2])
@@ -45,7 +67,7 @@ def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, fami
     monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
     folder = train(models[family], trainable_layers=layers)
     args, inputs, _, trained = seen
-    original = AutoModelForCausalLM.from_pretrained(models[family]).state_dict()
+    original = load_plain(models[family]).state_dict()
     torch.testing.assert_close(trained.reference.model.state_dict(), original, atol=0, rtol=0)
     moved = {n for n, w in trained.policy.model.state_dict().items() if not torch.equal(w, original[n])}
     assert moved == set(original) if layers is None else {name.split(".")[2] for name in moved} == {"1", "2"}
@@ -55,15 +77,15 @@ def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, fami
     episodes.responses[2, 3:] = script.PAD
     episodes.trunk = None
     scores = script.score(args, inputs.codec, trained.scorer, episodes, episodes.responses)
-    classifier = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
+    classifier = load_plain(folder / "reward_model", AutoModelForSequenceClassification)
     rows = [real(row)[0].tolist() for row in torch.cat([episodes.queries, episodes.responses], 1)]
     batch = AutoTokenizer.from_pretrained(folder / "reward_model").pad({"input_ids": rows}, return_tensors="pt")
     assert (classifier.config.score_offset != 0) == (family == "llama")
-    torch.testing.assert_close(classifier(**batch).logits[:, 0] + classifier.config.score_offset, scores)
-    alone = classifier(torch.tensor(rows[1:2])).logits.item() + classifier.config.score_offset
+    torch.testing.assert_close(classifier(**batch.to(DEVICE)).logits[:, 0] + classifier.config.score_offset, scores)
+    alone = classifier(script.pad(rows[1:2])).logits.item() + classifier.config.score_offset
     assert alone == pytest.approx(scores[1].item(), abs=1e-5)
 
-    policy, tokens = AutoModelForCausalLM.from_pretrained(folder / "policy"), real(episodes.tokens[0])
+    policy, tokens = load_plain(folder / "policy"), real(episodes.tokens[0])
     expected = (policy(tokens).logits[:, -7:-1] / 0.7).log_softmax(-1)
     torch.testing.assert_close(trained.policy(tokens, 6)[1], expected)
     assert policy.generate(tokens).shape[1] == tokens.shape[1] + 6
@@ -82,14 +104,14 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
         [torch.cat([model(script.pad([x.query + r]), 1, len(r))[0] for r in x.responses]) for x in labels]
     )[rows]
     torch.testing.assert_close(shared, separate)
-    losses = [script.label_loss("best", rewards, torch.tensor([2, 0])).sum() for rewards in (shared, separate)]
+    losses = [script.label_loss("best", rewards, rows.new_tensor([2, 0])).sum() for rewards in (shared, separate)]
     torch.testing.assert_close(*(gradients_of(model, loss) for loss in losses))
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_gradients_equal_those_of_plain_transformers(models, family):
     args, inputs = load(models[family])
-    tokens, plain = episodes_of(args, inputs, 3).tokens, AutoModelForCausalLM.from_pretrained(models[family])
+    tokens, plain = episodes_of(args, inputs, 3).tokens, load_plain(models[family])
     ours = sum(inputs.base(part, 6)[0].sum() for part in tokens.split(2))
     theirs = sum((plain(real(row)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]].sum() for row in tokens)
     torch.testing.assert_close(gradients_of(inputs.base.model, ours), gradients_of(plain, theirs), atol=1e-4, rtol=1e-4)

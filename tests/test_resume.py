@@ -128,7 +128,7 @@ def test_a_non_finite_loss_names_the_update_and_is_never_saved(tiny, unbroken, m
 
 
 def test_out_of_memory_names_the_flag(tiny, monkeypatch):
-    monkeypatch.setattr(script, "gae", lambda *_: torch.empty(2**50))
+    monkeypatch.setattr(script, "gae", lambda rewards, *_: rewards.new_empty(2**50))
     with pytest.raises(SystemExit, match="--micro-batch-size from 4"):
         train(tiny, micro_batch_size=4)
 

@@ -68,7 +68,8 @@ def test_every_definition_is_used(path):
 def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
     shutil.copy(ROOT / "train_policy_sentiment.py", "mine.py")
     words = flags(tiny, preset=..., output_dir="runs/caf\xe9")  # which this terminal cannot show
-    output = finish(start("-m", "accelerate.commands.launch", "mine.py", *words, PYTHONIOENCODING="ascii"))
+    laptop = dict(PYTHONIOENCODING="ascii", CUDA_VISIBLE_DEVICES="")
+    output = finish(start("-m", "accelerate.commands.launch", "mine.py", *words, **laptop))
     ours = output[output.index("Preset ") :]
     assert "mock labels" in ours and "before    after" in ours
     assert not re.search("Warning|Loading|Writing model", ours)

@@ -19,8 +19,9 @@ from helpers import PLANTED, assert_same_run, load, metrics, refusal, summary, t
 DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
 
 
-@pytest.mark.parametrize("module", [script, train_policy_tldr])
-def test_a_planted_preference_is_learned_from_labels(tiny, module):
+@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16")])
+def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     options = dict(num_labels=600, reward_lr=3e-3, batch_size=32, total_episodes=640, lr=3e-3, eval_episodes=128)
     results = summary(train(tiny, module, kl_coef=0.02, sample_interval=50, save_interval=100, **options))
     assert results["reward_model"]["accuracy"] > 0.5  # chance is 0.25
