@@ -14,14 +14,13 @@ SCRIPT = ROOT / "train_policy_sentiment.py"
 OPTIONS = dict(batch_size=6, minibatches=2, total_episodes=24, reward_batch_size=3, kl_target=0.1, kl_horizon=50)
 OPTIONS |= dict(judge=f"{PLANTED}:faulty_vowels", save_interval=1, truncate_text=".", micro_batch_size=2)
 ONLINE = dict(initial_labels=12, retrainings=2, labeler=f"{PLANTED}:most_vowels", trainable_layers=2)
+ON_CPU = dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")  # or accelerate's barrier wants a GPU for each process
 
 
 def launch(tiny, processes, *launcher, environment=None, **changes):
     command = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", processes]
     command += launcher or ["--main_process_port", free_port()]
-    return start(
-        *command, SCRIPT, *flags(tiny, **OPTIONS | changes), **{"ACCELERATE_USE_CPU": "1"} | (environment or {})
-    )
+    return start(*command, SCRIPT, *flags(tiny, **OPTIONS | changes), **ON_CPU | (environment or {}))
 
 
 def world_size(folder="run"):
@@ -47,7 +46,7 @@ def test_two_machines_without_a_shared_disk_give_the_same_run(tiny, monkeypatch)
 
 def test_when_a_process_dies_the_other_ends_and_one_process_resumes(tiny):
     # No launcher here, which would do the killing itself.
-    group = dict(ACCELERATE_USE_CPU="1", WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
+    group = dict(ON_CPU, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()))
     group |= dict(FAULT="SIGKILL", FAULT_AT="4", LOCAL_WORLD_SIZE="2")
     first, second = (start(SCRIPT, *flags(tiny, **OPTIONS), RANK=rank, LOCAL_RANK=rank, **group) for rank in "01")
     finish(first, code=-9)
