@@ -721,8 +721,9 @@ def uses_bf16() -> bool:
     return os.environ.get("ACCELERATE_MIXED_PRECISION") == "bf16"  # set by the launcher's --mixed_precision
 
 
-def autocast(enabled: bool = True) -> torch.autocast:
-    return torch.autocast(PartialState().device.type, torch.bfloat16, enabled=enabled and uses_bf16())
+def autocast(enabled: bool = True, device: str = "") -> torch.autocast:
+    """Compiled code names the device, because not every version of the compiler can trace PartialState."""
+    return torch.autocast(device or PartialState().device.type, torch.bfloat16, enabled=enabled and uses_bf16())
 
 
 def load_pretrained(auto_class: Any, name: str) -> Any:
@@ -737,25 +738,44 @@ def load_pretrained(auto_class: Any, name: str) -> Any:
     return model.eval().to(PartialState().device)
 
 
+@functools.cache
+def prefers_onednn() -> bool:
+    """On an AMD CPU with AVX-512, oneDNN multiplies matrices twice as fast as MKL, which `@` calls."""
+    cpu = torch.cpu.get_capabilities()
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu["cpu_name"] and cpu.get("avx512_f", False)
+
+
+def cpu_matmul(left: Tensor, right: Tensor) -> Tensor:
+    if prefers_onednn() and left.dtype == torch.float32:
+        # The operator that torch.compile uses. The public one copies the weight in every call.
+        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
+    return left @ right
+
+
 class CpuProduct(torch.autograd.Function):
     """`inputs @ weight`, or `inputs @ weight.T`. Backward adds straight to `weight.grad`, which saves it a copy."""
 
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, transpose: bool) -> Tensor:
         ctx.save_for_backward(inputs, weight)
-        ctx.orient = torch.t if transpose else lambda matrix: matrix
-        if weight.numel() < 20_000 * len(inputs):
-            return inputs @ ctx.orient(weight)
-        # With few rows, it is faster to have the weight on the left, in pieces that fit the cache.
-        return torch.cat([(piece @ inputs.T).T for piece in ctx.orient(weight).T.split(2048)], 1)
+        ctx.transpose, matrix = transpose, weight.T if transpose else weight
+        if prefers_onednn() or weight.numel() < 20_000 * len(inputs):
+            return cpu_matmul(inputs, matrix)
+        # With few rows, MKL is faster with the weight on the left, in pieces that fit the cache.
+        return torch.cat([(piece @ inputs.T).T for piece in matrix.T.split(2048)], 1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor, None, None]:
         inputs, weight = ctx.saved_tensors
         if weight.requires_grad:
             weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-            ctx.orient(weight.grad).addmm_(inputs.T, upstream)
-        return upstream @ ctx.orient(weight).T, None, None
+            left, right = (upstream.T, inputs) if ctx.transpose else (inputs.T, upstream)
+            if prefers_onednn():  # it cannot add in place, so small pieces spare the memory
+                for gradient, piece in zip(weight.grad.split(4096), left.split(4096), strict=True):
+                    gradient += cpu_matmul(piece, right.contiguous())
+            else:
+                weight.grad.addmm_(left, right)
+        return cpu_matmul(upstream, weight if ctx.transpose else weight.T), None, None
 
 
 def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None, transpose: bool = False) -> Tensor:
@@ -849,7 +869,7 @@ class Body(nn.Module):
     def run(self, blocks: nn.ModuleList, hidden: Tensor, layout: Layout) -> Tensor:
         hidden, positions = layout.pack(hidden), layout.pack(layout.positions)
         rotary = {} if self.is_gpt2 else {"position_embeddings": self.model.rotary_emb(hidden, positions)}
-        with autocast():
+        with autocast(device=hidden.device.type):
             for block in blocks:
                 hidden = block(hidden, attention_mask=layout.mask, layout=layout, **rotary)
         return layout.unpack(hidden)
@@ -892,9 +912,11 @@ class LanguageModel(nn.Module):
 
     def logprobs(self, hidden: Tensor) -> Tensor:
         """(..., H) -> (..., V). Always in fp32: GPT-2's logits are near -100, where bf16 has steps of 0.5."""
-        with autocast(False):
-            logits = product(hidden / self.temperature, self.model.get_output_embeddings().weight, transpose=True)
-        return logits.log_softmax(-1)
+        weight = self.model.get_output_embeddings().weight
+        padded = F.pad(weight, (0, 0, 0, -len(weight) % 64)) if weight.is_cuda else weight  # an odd V gets slow kernels
+        with autocast(False, hidden.device.type):
+            logits = product(hidden / self.temperature, padded, transpose=True)
+        return (logits[..., : len(weight)] if weight.is_cuda else logits).log_softmax(-1)
 
     def forward(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For the last `length` tokens: their log-probabilities, the distributions, and the states behind them."""
@@ -1909,7 +1931,7 @@ def train_policy(args: Args, inputs: Inputs, run: Run, models: Models) -> None:
 
         row = update_metrics(args, codec, rollout, steps, update, kl_coef) | online_metrics
         kl_coef = next_kl_coef(args, kl_coef, row["objective/kl"])
-        elapsed += trained - started
+        elapsed += clock() - started
         phases = dict(sampling=sampled - started, scoring=scored - sampled, training=trained - scored)
         run.log("metrics.jsonl", [row | speed_metrics(args, elapsed, phases)])
         if update % args.sample_interval == 0:
@@ -2058,6 +2080,7 @@ def set_up_process(args: Args) -> None:
     torch.set_num_threads(args.threads or max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
     if state.device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it is no faster, and takes a second to plan each new length
 
 
 def main(argv: list[str] | None = None) -> None:

@@ -69,10 +69,11 @@ def matrix_rate() -> float:
     """The best FLOP/s that this device reaches on a large product, in the precision of the run."""
     size = 8192 if torch.cuda.is_available() else 1536
     matrix, times = torch.randn(size, size, device=script.PartialState().device), []
+    multiply = script.cpu_matmul if matrix.is_cpu and not script.uses_bf16() else torch.matmul
     with script.autocast():
         for _ in range(20):
             started = script.clock()
-            matrix @ matrix
+            multiply(matrix, matrix)
             times.append(script.clock() - started)
     return 2 * size**3 / min(times)
 
