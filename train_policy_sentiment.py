@@ -2085,6 +2085,8 @@ def set_up_process(args: Args) -> None:
 
 def main(argv: list[str] | None = None) -> None:
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages: large CPU tensors are allocated 6 times faster
+    for cache in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+        os.environ.setdefault(cache, "16")  # oneDNN would keep kernels for 1,024 shapes, and ours seldom come back
     argv = sys.argv[1:] if argv is None else argv
     state = PartialState(cpu=os.environ.get("ACCELERATE_USE_CPU", "").lower() in ("1", "true"))
     args = parse_args(argv)

@@ -135,6 +135,27 @@ def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
     )
 
 
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of PyTorch has no oneDNN")
+@pytest.mark.parametrize("onednn", [False, True])
+@pytest.mark.parametrize("shape", [(1, 8, 5000), (9, 8, 5000), (9, 5000, 8), (1, 1, 1)])  # 5000 takes two pieces
+@pytest.mark.parametrize("transpose", [False, True])
+def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, monkeypatch):
+    monkeypatch.setattr(script, "prefers_onednn", lambda: onednn)
+    (rows, inner, outer), generator = shape, torch.Generator().manual_seed(0)
+    # Small integers, so that the order of the sums does not matter.
+    inputs, weight, upstream = (
+        torch.randint(-9, 10, size, generator=generator).float().requires_grad_()
+        for size in [(rows, inner), (outer, inner) if transpose else (inner, outer), (outer,)]
+    )
+    upstream = upstream.expand(rows, outer)  # not contiguous, like the gradient of a sum
+    expected = inputs @ (weight.T if transpose else weight)
+    for _ in range(2):
+        actual = script.product(inputs, weight, None, transpose)
+        actual.backward(upstream)
+    gradients = torch.autograd.grad(expected, (inputs, weight), 2 * upstream)
+    torch.testing.assert_close((actual, inputs.grad, weight.grad), (expected, *gradients), atol=0, rtol=0)
+
+
 @pytest.mark.parametrize("saved_reward", [False, True])
 def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward):
     args, inputs = load(tiny, trainable_layers=1, ppo_epochs=3)
