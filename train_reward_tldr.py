@@ -745,7 +745,7 @@ def attention(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Tens
 def prefers_onednn() -> bool:
     """On an AMD CPU with AVX-512, oneDNN multiplies matrices twice as fast as MKL, which `@` calls."""
     cpu = torch.cpu.get_capabilities()
-    return torch.backends.mkldnn.is_available() and "AMD" in cpu["cpu_name"] and cpu.get("avx512_f", False)
+    return torch.backends.mkldnn.is_available() and "AMD" in cpu.get("cpu_name", "") and cpu.get("avx512_f", False)
 
 
 def cpu_matmul(left: Tensor, right: Tensor) -> Tensor:
