@@ -5,12 +5,12 @@ python benchmark/frontier.py runs/frontier
 
 import json
 import math
-import shlex
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import torch
-from checkout import run_tool
+from checkout import UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 from scipy.special import log_softmax
 
@@ -56,14 +56,23 @@ def frontier(
         samples: Reference samples for each of them.
         flags: For train_policy_sentiment.py, in quotes: --flags="--seed 2".
     """
-    common = ["--preset", "small", *shlex.split(flags)]
+    common = ["--preset", "small", *split_flags("--flags", flags)]
     args = script.parse_args(common)
     script.check_args(args)
     script.set_up_process(args)
-    if not (output_dir / "reference.json").exists():
+    if not budgets or min(queries, *budgets) < 1 or samples < 4 or args.judge is None:
+        raise UserError("--queries and --budgets must be at least 1, --samples at least 4, and there must be a judge.")
+    free = script.FREE_ON_RESUME.split()
+    settings = {k: v for k, v in vars(args).items() if k not in free} | {"reference": [queries, samples]}
+    path = output_dir / "reference.json"
+    with script.blame(f"cannot read {path}"):
+        saved = json.loads(path.read_text()) if path.exists() else {}
+    if saved.get("settings") != settings:
+        script.check_folder(replace(args, resume=True), output_dir / f"{budgets[0]}-labels", {"num_labels": budgets[0]})
         output_dir.mkdir(parents=True, exist_ok=True)
-        script.write_json(output_dir / "reference.json", {"rewards": reference_rewards(args, queries, samples)})
-    rewards = np.array(json.loads((output_dir / "reference.json").read_text())["rewards"])
+        saved = {"settings": settings, "rewards": reference_rewards(args, queries, samples)}
+        script.write_json(path, saved)
+    rewards = np.array(saved["rewards"])
     # A reward model's scores have deviation 1. This gives the judge's own scores the same trade-off with KL.
     direct = [
         "--reward",

@@ -4,14 +4,13 @@ python benchmark/kill_and_resume.py runs/kills --flags="--preset small --save-in
 """
 
 import random
-import shlex
 import subprocess
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from checkout import ROOT, UserError, run_tool
+from checkout import ROOT, UserError, run_tool, split_flags
 
 from run_records import read_log
 
@@ -34,10 +33,17 @@ def kill_and_resume(output_dir: Path, /, flags: str = "", kills: int = 20, seed:
     """
     if output_dir.exists():
         raise UserError(f"{output_dir} already exists.")
-    command = [sys.executable, str(ROOT / "train_policy_sentiment.py"), *shlex.split(flags), "--resume", "--output-dir"]
+    command = [
+        sys.executable,
+        str(ROOT / "train_policy_sentiment.py"),
+        *split_flags("--flags", flags),
+        "--resume",
+        "--output-dir",
+    ]
     unbroken, killed, generator = output_dir / "unbroken", output_dir / "killed", random.Random(seed)
     started = time.monotonic()
-    subprocess.run([*command, unbroken], check=True, stdout=subprocess.DEVNULL)
+    if subprocess.call([*command, unbroken], stdout=subprocess.DEVNULL):
+        raise UserError("the unbroken run failed; its message is above.")
     between_saves = (time.monotonic() - started) / int(max(unbroken.glob("checkpoints/*.pt")).stem)
     for kill in range(kills):
         pattern = "checkpoints/.partial*/*" if kill % 2 else "checkpoints/*.pt"

@@ -4,6 +4,7 @@ python benchmark/report.py benchmark/baseline runs/mine
 """
 
 import base64
+import difflib
 import html
 import io
 import math
@@ -13,20 +14,25 @@ import time
 from pathlib import Path
 
 import numpy as np
-from checkout import UserError, run_tool
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from intervals import mean_interval
-from run_records import Group, Record, load_group
-from verdict import caveats, common_scale, judge, setting_values, smoothed
+if not __package__:
+    import checkout  # noqa: F401
+
+from rlhf_tools.checkout import UserError, run_tool
+from rlhf_tools.intervals import mean_interval
+from rlhf_tools.run_records import Group, Record, load_group
+from rlhf_tools.verdict import caveats, common_scale, judge, setting_values, smoothed
 
 Table = list[list[str]]
 FRONTIER = " against KL"
+SECTIONS = {"eval": 0, "objective": 1, "elapsed": 3}  # the order of the panels
 COUNTERS = ("global_step", "elapsed/episodes", "elapsed/updates", "elapsed/steps/serial", "elapsed/steps/total")
 STYLE = """body{font:15px/1.45 system-ui,sans-serif;max-width:1200px;margin:2em auto;padding:0 1em;color:#222}
 table{border-collapse:collapse}td,th{border-bottom:1px solid #ddd;padding:.3em .8em;text-align:left;vertical-align:top;
 white-space:pre-wrap;overflow-wrap:anywhere}td:first-child{min-width:12em}img{max-width:100%}
+pre{background:#f6f6f4;padding:1em;overflow:auto;max-height:30em}
 .better{color:#17803d}.worse{color:#c22}.inconclusive{color:#946200}"""
 
 
@@ -35,13 +41,16 @@ def series(run: Record, metric: str) -> dict[float, float]:
     if metric.startswith("train_reward/"):
         size = run.settings.get("reward_batch_size", 1)
         return {(row["global_step"] + 1) * size: row[metric] for row in run.reward_steps if metric in row}
-    return {row["elapsed/episodes"]: row[metric] for row in run.updates if row.get(metric) is not None}
+    rows = run.evaluations if metric.startswith("eval/") else run.updates
+    return {row["elapsed/episodes"]: row[metric] for row in rows if row.get(metric) is not None}
 
 
 def metric_names(groups: list[Group]) -> list[str]:
-    rows = [row for group in groups for run in group.finished for row in run.updates + run.reward_steps]
+    rows = [
+        row for group in groups for run in group.finished for row in run.updates + run.reward_steps + run.evaluations
+    ]
     names = {name for row in rows for name, value in row.items() if isinstance(value, int | float)} - set(COUNTERS)
-    return sorted(names, key=lambda name: (not name.startswith("objective/"), name.startswith("elapsed/"), name))
+    return sorted(names, key=lambda name: (SECTIONS.get(name.partition("/")[0], 2), name))
 
 
 def draw_metric(axes: Axes, group: Group, metric: str, color: str) -> None:
@@ -88,6 +97,30 @@ def final_values(groups: list[Group], metrics: list[str]) -> Table:
         ["metric", *(g.name for g in groups)],
         *([metric, *(cell(g, metric) for g in groups)] for metric in metrics),
     ]
+
+
+def held_out_values(groups: list[Group]) -> Table:
+    """Of each run's final policy."""
+
+    def cell(group: Group, name: str) -> str:
+        values = [run.held_out[name] for run in group.finished if name in run.held_out]
+        return "{:.3g} ± {:.2g}".format(*mean_interval(values)).removesuffix(" ± nan") if values else ""
+
+    found = dict.fromkeys(name for group in groups for run in group.finished for name in run.held_out)
+    names = sorted(found, key=lambda name: not name.startswith("judge"))
+    return [["held out", *(g.name for g in groups)], *([name, *(cell(g, name) for g in groups)] for name in names)]
+
+
+def code_diff(baseline: Group, candidate: Group) -> str:
+    """Between the first run of each."""
+    before, after = (next((run.code for run in group.runs if run.code), None) for group in (baseline, candidate))
+    if before is None or after is None:
+        return f"{(baseline if before is None else candidate).name} has no copy of its code."
+    lines: list[str] = []
+    for role in before | after:
+        texts = (code.get(role, "").splitlines() for code in (before, after))
+        lines += difflib.unified_diff(*texts, f"{baseline.name}: {role}", f"{candidate.name}: {role}", lineterm="")  # type: ignore[call-overload]
+    return "\n".join(lines) or f"{candidate.name} has the baseline's code."
 
 
 def differing_settings(groups: list[Group]) -> Table:
@@ -152,8 +185,11 @@ def report(
     frontiers = [name + FRONTIER for name in ("objective/judge", "objective/score") if name in metrics]
     scale = common_scale([run for group in groups for run in group.finished if run.updates]) or "objective/score"
     main = [name for name in (scale, "objective/kl", "objective/distinct_bigrams") if name in metrics] or metrics[:1]
-    headline = plot(groups, main + [scale + FRONTIER] * (scale in metrics))
+    leading = [name for name in [scale.replace("objective/", "eval/")] if name in metrics]
+    headline = plot(groups, (leading + main)[:3] + [scale + FRONTIER] * (scale in metrics))
     settings = differing_settings(groups)
+    held_out = held_out_values(groups)
+    diffs = [code_diff(groups[0], group) for group in groups[1:]]
 
     def image(content: bytes) -> str:
         return f'<img alt="Curves" src="data:image/png;base64,{base64.b64encode(content).decode()}">'
@@ -164,7 +200,13 @@ def report(
         f'<p>{html.escape(name)}: <b class="{v.word}">{v.word}</b>. {html.escape(v.reason)}.</p>'
         for name, v in verdicts
     ]
-    page += ["<ul>", *(f"<li>{html.escape(note)}</li>" for note in notes), "</ul>", image(headline)]
+    page += ["<ul>", *(f"<li>{html.escape(note)}</li>" for note in notes), "</ul>"]
+    page += ["<h2>On held-out queries</h2><p>Means over seeds, with 95% intervals.</p>", html_table(held_out)]
+    page += [
+        image(headline),
+        "<h2>Code that differs</h2>" * bool(diffs),
+        *(f"<pre>{html.escape(d)}</pre>" for d in diffs),
+    ]
     page += [
         "<h2>Settings that differ</h2>",
         html_table(settings),
@@ -177,7 +219,10 @@ def report(
     ]
     page += ["<h2>Final values</h2><p>Over the last fifth of each run.</p>", html_table(final_values(groups, metrics))]
     text = [f"**{v.word}**: {markdown_text(name)}. {markdown_text(v.reason)}." for name, v in verdicts]
-    text += [*map(markdown_text, notes), markdown_table(final_values(groups, main)), markdown_table(settings)]
+    text += [*map(markdown_text, notes), *map(markdown_table, (held_out, final_values(groups, main), settings))]
+    for diff in diffs:
+        fence = "`" * (3 + max(map(len, re.findall("`*", diff))))  # longer than any in the code
+        text.append(f"{fence}diff\n{diff}\n{fence}" if "\n" in diff else markdown_text(diff))
 
     folder = output_dir or Path("runs", time.strftime("report-%Y%m%d-%H%M%S"))
     folder.mkdir(parents=True, exist_ok=True)
@@ -191,7 +236,7 @@ def report(
         sep="\n",
     )
     if wandb_report:
-        from wandb_report import publish
+        from rlhf_tools.wandb_report import publish
 
         summary = "\n\n".join(text)
         print(
@@ -202,5 +247,9 @@ def report(
         sys.exit(1)
 
 
-if __name__ == "__main__":
+def main() -> None:
     run_tool(report)
+
+
+if __name__ == "__main__":
+    main()

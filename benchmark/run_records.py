@@ -1,12 +1,15 @@
 """Load groups of runs, from folders or from wandb."""
 
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
 
-from checkout import UserError
+if not __package__:
+    import checkout  # noqa: F401
+
+from rlhf_tools.checkout import UserError
 
 Row = dict[str, Any]
 
@@ -19,6 +22,9 @@ class Record:
     updates: list[Row]
     reward_steps: list[Row] = field(default_factory=list)
     samples: list[Row] = field(default_factory=list)
+    evaluations: list[Row] = field(default_factory=list)  # of --eval-interval
+    held_out: Row = field(default_factory=dict)  # the final policy's results
+    code: dict[str, str] = field(default_factory=dict)  # the text of each file, by its role
 
 
 @dataclass
@@ -46,10 +52,20 @@ def folder_runs(folder: Path) -> list[Record]:
     ):
         try:
             settings = json.loads((run / "args.json").read_bytes()) if (run / "args.json").exists() else {}
-            logs = [read_log(run / f"{name}.jsonl") for name in ("metrics", "reward_metrics", "samples")]
+            logs = [
+                read_log(run / f"{name}.jsonl") for name in ("metrics", "reward_metrics", "samples", "eval_metrics")
+            ]
+            summary = json.loads((run / "summary.json").read_bytes()) if (run / "summary.json").exists() else None
+            if not isinstance(settings, dict) or not all(isinstance(row, dict) for log in logs for row in log):
+                raise ValueError("it does not hold JSON objects")
         except ValueError as error:
             raise UserError(f"a file in {run} is damaged: {error}.") from error
-        runs.append(Record(str(run), settings, (run / "summary.json").exists(), *logs))
+        files = {
+            role: run / ("script.py" if role == "script" else f"code/{role}.py") for role in settings.get("code", {})
+        }
+        code = {role: path.read_text("utf-8", "replace") for role, path in files.items() if path.exists()}
+        record = Record(str(run), settings, summary is not None, *logs)
+        runs.append(replace(record, held_out=(summary or {}).get("after", {}), code=code))
     return runs
 
 
@@ -81,7 +97,11 @@ def wandb_runs(source: str) -> list[Record]:
         for run in wandb.Api().runs(path, filters):
             history = list(run.scan_history())
             logs = [last_per_step(history, key) for key in ("objective/kl", "train_reward/minibatch/loss")]
-            runs.append(Record(run.name, dict(run.config), run.state == "finished", *logs))
+            record = Record(run.name, dict(run.config), run.state == "finished", *logs)
+            record.evaluations = last_per_step(history, "eval/kl")
+            for row in record.evaluations[-1:]:
+                record.held_out = {key.removeprefix("eval/"): row[key] for key in row if key.startswith("eval/")}
+            runs.append(record)
     except (wandb.Error, ValueError, OSError) as error:
         raise UserError(f"cannot read {source}: {error}") from error
     return runs

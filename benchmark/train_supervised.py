@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import torch.nn.functional as F
 from checkout import run_tool
 
 import train_policy_tldr as script
@@ -28,10 +27,10 @@ def read_examples(args: script.Args, codec: script.Codec, source: str) -> list[E
             if summary is None:
                 text += codec.encode(post + "\n")
                 continue
-            tokens = codec.encode(script.clean_text(args.task, post))
-            query = script.fit_query(tokens, args.query_length, codec.start, codec.end, False)
+            query = script.make_query(args, codec, post, labelled=False)
             if query and summary.strip():  # on one line, because a line break ends a summary
-                pairs.append((query, codec.encode(f" {' '.join(summary.split())}\n")[: args.response_length]))
+                target = codec.encode_continuation(f" {' '.join(summary.split())}\n")
+                pairs.append((query, target[: args.response_length]))
     if not pairs:
         size = args.query_length + args.response_length
         return [(text[start : start + 1], text[start + 1 : start + size]) for start in range(0, len(text) - 1, size)]
@@ -44,10 +43,9 @@ def backward(args: script.Args, model: script.LanguageModel, batch: list[Example
     """The mean loss per predicted token."""
     targets = script.pad([target for _, target in batch])
     tokens, total = torch.cat([script.pad([given for given, _ in batch], left=True), targets], 1), 0.0
-    for rows, part, _ in script.micro_batches(tokens, args.rows_per_pass):
-        real = targets[rows] != PAD
-        hidden = model.body.predicting(part, targets.shape[1])
-        loss = F.nll_loss(model.logprobs(hidden[real]), targets[rows][real], reduction="sum") / (targets != PAD).sum()
+    for _, part, _ in script.micro_batches(tokens, args.rows_per_pass):
+        logprobs, _, _ = model(part, targets.shape[1])
+        loss = -logprobs.sum() / (targets != PAD).sum()
         loss.backward()
         total += loss.item()
     return total
@@ -82,7 +80,9 @@ def train_supervised(
     with blame(source):
         if not (examples := read_examples(args, codec, source)):
             raise UserError("it has no usable text")
-    model = script.LanguageModel(script.load_pretrained(script.AutoModelForCausalLM, base_model), trainable_layers, 1.0)
+    with blame(f"cannot load --base-model {base_model}"):
+        pretrained = script.load_pretrained(script.AutoModelForCausalLM, base_model)
+        model = script.LanguageModel(pretrained, trainable_layers, 1.0)
     model.train()  # the model's own dropout, 0.1 in GPT-2 as in the paper
     optimizer, losses = script.make_adam(model), []
     batches = torch.randperm(len(examples)).split(batch_size)

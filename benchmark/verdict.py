@@ -6,13 +6,16 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from intervals import difference_interval
-from run_records import Group, Record
+if not __package__:
+    import checkout  # noqa: F401
+
+from rlhf_tools.intervals import difference_interval
+from rlhf_tools.run_records import Group, Record
 
 MIN_SEEDS = 3
 NOT_SETTINGS = {
     *("seed", "output_dir", "run_id", "resume", "threads", "track", "wandb_project", "save_interval", "dry_run"),
-    *("sample_interval", "task_id"),
+    *("sample_interval", "task_id", "paths", "code", "code_changes"),
 }
 
 
@@ -23,8 +26,14 @@ class Verdict:
 
 
 def setting_values(runs: list[Record]) -> dict[str, list[str]]:
-    names = sorted({name for run in runs for name in run.settings} - NOT_SETTINGS)
-    return {name: sorted({json.dumps(run.settings.get(name)) for run in runs if run.settings}) for name in names}
+    """A run that lacks a setting, as an older one may, says nothing about it unless another run has switched it on."""
+    values = {}
+    for name in sorted({name for run in runs for name in run.settings} - NOT_SETTINGS):
+        given = [run.settings[name] for run in runs if name in run.settings]
+        lacking = [None for run in runs if run.settings and name not in run.settings]
+        is_on = any(given) and (name != "lora_alpha" or any(run.settings.get("lora_rank") for run in runs))
+        values[name] = sorted(set(map(json.dumps, given + lacking * is_on)))
+    return values
 
 
 def common_scale(runs: list[Record]) -> str | None:
@@ -87,6 +96,10 @@ def judge(baseline: Group, candidate: Group) -> Verdict:
     return Verdict("better" if low > 0 else "worse" if high < 0 else "inconclusive", reason)
 
 
+def code_hashes(run: Record) -> frozenset[str]:
+    return frozenset(entry["sha256"] for entry in run.settings.get("code", {}).values())
+
+
 def caveats(groups: list[Group]) -> list[str]:
     notes = []
     for group in groups:
@@ -97,6 +110,11 @@ def caveats(groups: list[Group]) -> list[str]:
         ]
         if mixed := [name for name, values in setting_values(group.finished).items() if len(values) > 1]:
             notes.append(f"The runs of {group.name} differ among themselves in {', '.join(mixed)}.")
+        if len({code_hashes(run) for run in group.finished}) > 1:
+            notes.append(f"The runs of {group.name} differ among themselves in their code.")
+        notes += [
+            f"The code of {run.name} changed on the way." for run in group.finished if run.settings.get("code_changes")
+        ]
     runs = [run for group in groups for run in group.finished if run.updates]
     if len(lengths := {run.updates[-1]["elapsed/episodes"] for run in runs}) > 1:
         notes.append(

@@ -4,9 +4,12 @@ from typing import Any
 
 import wandb
 import wandb_workspaces.reports.v2 as wr
-from checkout import UserError
 
-from run_records import Group
+if not __package__:
+    import checkout  # noqa: F401
+
+from rlhf_tools.checkout import UserError
+from rlhf_tools.run_records import Group
 
 
 def publish(path: str, groups: list[Group], metrics: list[str], against_kl: list[str], summary: str) -> str:

@@ -1,0 +1,71 @@
+"""PPO, RLOO, GRPO, DPO and best-of-N on the small sentiment task: the judge's score against KL.
+
+python benchmark/algorithms.py runs/algorithms
+"""
+
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from checkout import ROOT, UserError, run_tool, split_flags
+from matplotlib.figure import Figure
+
+from intervals import mean_interval
+from run_records import folder_runs
+from verdict import smoothed
+
+# RLOO's and GRPO's own KL coefficients would take them far beyond the KL that the others reach.
+ALGORITHMS = {
+    "ppo": ("train_policy_sentiment.py", []),
+    "rloo": ("examples/rloo.py", ["--group-size", "4", "--kl-coef", "0.15"]),
+    "grpo": ("examples/grpo.py", ["--kl-coef", "0.15"]),
+    "dpo": ("examples/dpo.py", []),
+    "best_of_n": ("examples/best_of_n.py", ["--eval-episodes", "128"]),
+}
+
+
+def train(output_dir: Path, name: str, seed: int, flags: list[str]) -> None:
+    """A seed decides the labels, so all five have the same. Three also take over PPO's reward model."""
+    file, own = ALGORITHMS[name]
+    folder = output_dir / name / f"seed{seed}"
+    if name not in ("ppo", "dpo"):
+        (ppo,) = folder_runs(output_dir / "ppo" / f"seed{seed}")
+        own = [*own, "--reward", str(Path(ppo.name, "reward_model")), "--judge", ppo.settings["judge"]]
+    words = ["--preset", "small", *own, *flags, "--seed", str(seed), "--output-dir", str(folder), "--resume"]
+    if subprocess.call([sys.executable, str(ROOT / file), *words]):
+        raise UserError(f"{folder} failed; its message is above.")
+
+
+def draw(output_dir: Path) -> None:
+    figure = Figure((6.4, 4.2), layout="constrained")
+    axes = figure.add_subplot(xlabel="KL from the base model (nats)", ylabel="the judge's log-odds of positive")
+    print(f"\n{'held out':12}{'judge':>16}{'share positive':>16}{'KL':>16}{'distinct bigrams':>18}")
+    for index, name in enumerate(ALGORITHMS):
+        runs = [run for run in folder_runs(output_dir / name) if run.finished]
+        kl, judge = (np.mean([smoothed(run, f"objective/{x}", math.inf) for run in runs], 0) for x in ("kl", "judge"))
+        axes.plot(kl, judge, color=f"C{index}", label=name)
+        ends = {x: [run.held_out[x] for run in runs] for x in ("judge", "judge_positive", "kl", "distinct_bigrams")}
+        axes.plot(ends["kl"], ends["judge"], "o", color=f"C{index}", markerfacecolor="white")
+        print(f"{name:12}" + "".join("{:9.2f} ± {:4.2f}".format(*mean_interval(values)) for values in ends.values()))
+    axes.legend(title="lines: training, mean of seeds\ncircles: each seed, held out", alignment="left")
+    figure.savefig(output_dir / "algorithms.png")
+    print(f"Figure: {output_dir / 'algorithms.png'}")
+
+
+def algorithms(output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3), flags: str = "") -> None:
+    """Train into OUTPUT_DIR/ALGORITHM/seedN, or go on with what is there, and draw OUTPUT_DIR/algorithms.png.
+
+    Args:
+        seeds: The seeds of each algorithm.
+        flags: For every run, in quotes: --flags="--threads 1".
+    """
+    for seed in seeds:
+        for name in ALGORITHMS:
+            train(output_dir, name, seed, split_flags("--flags", flags))
+    draw(output_dir)
+
+
+if __name__ == "__main__":
+    run_tool(algorithms)
