@@ -1696,7 +1696,9 @@ def merged(model: Any) -> Any:
         if hasattr(layer, "unload_and_optionally_merge_module"):  # such as a layer in peft's modules_to_save
             twin.set_submodule(name, layer.unload_and_optionally_merge_module(True, True, None))
         elif hasattr(layer, "get_base_layer"):
-            layer.merge(safe_merge=True)  # into new memory, because the old is shared
+            for weight in layer.get_base_layer().parameters():
+                weight.data = weight.data.clone()  # peft merges in place, and the other models share this memory
+            layer.merge()
             twin.set_submodule(name, layer.get_base_layer())
     for trace in "peft_config", "_hf_peft_config_loaded":
         vars(twin).pop(trace, None)
@@ -3130,19 +3132,25 @@ def split_queries(args: Args, inputs: Inputs) -> None:
 # --- Collecting labels ------------------------------------------------------------------------------------------------
 
 
-def ask_labeler(run: Run, labeler: Callable[..., Any], questions: list[Row], sources: Sequence[Tokens] = ()) -> None:
+def run_info(run: Run, wanted: range, sources: Sequence[Tokens]) -> Row:
+    """What a labeler may show to a person."""
+    settings = asdict(run.args)
+    return {
+        "settings": settings,
+        "saved": len(read_jsonl(run.folder / "labels.jsonl")),
+        "round": run.round + (2 if wanted.start else 1),  # a round's labels come before its reward model
+        "rounds": 1 + (settings["retrainings"] if settings.get("initial_labels") else 0),
+        "round_size": len(wanted),
+        "cut": [len(query) < getattr(query, "whole_length", 0) for query in sources],
+    }
+
+
+def ask_labeler(run: Run, labeler: Callable[..., Any], questions: list[Row]) -> None:
     """Each answer reaches the disk before the next is awaited."""
     candidates = [[question[f"sample{i}"] for i in range(4)] for question in questions]
-    options = columns_for(labeler, sources)
-    if RUN_INFO in further_parameters(labeler):
-        options[RUN_INFO] = {
-            "settings": asdict(run.args),
-            "saved": len(read_jsonl(run.folder / "labels.jsonl")),
-            "cut": [len(query) < getattr(query, "whole_length", 0) for query in sources],
-        }
     count = 0
     with blame(f"--labeler {run.args.labeler} failed", remedy="Its answers so far are kept; pass --resume."):
-        for count, best in enumerate(labeler([question["query"] for question in questions], candidates, **options), 1):
+        for count, best in enumerate(labeler([question["query"] for question in questions], candidates), 1):
             if count > len(questions):
                 raise UserError(f"it gave more than {len(questions)} answers")
             if best is not None and (not isinstance(best, Integral) or isinstance(best, bool) or best not in range(4)):
@@ -3185,8 +3193,11 @@ def label_samples(args: Args, inputs: Inputs, run: Run, model: LanguageModel, wa
                 best = four.index(max(four)) if max(four) > min(four) else None
                 question |= {"best": best, "labeler": f"mock: {args.judge}"}
             on_main(run.append, "labels.jsonl", questions[answered:])
-    if unasked:
-        on_main(ask_labeler, run, inputs.labeler, unasked, sources)
+    if unasked and inputs.labeler is not None:
+        options = columns_for(inputs.labeler, sources)
+        if RUN_INFO in further_parameters(inputs.labeler):
+            options[RUN_INFO] = run_info(run, wanted, sources)
+        on_main(ask_labeler, run, functools.partial(inputs.labeler, **options), unasked)
 
 
 def collect_labels(args: Args, inputs: Inputs, run: Run, model: LanguageModel, wanted: range) -> Labels:
@@ -3401,7 +3412,7 @@ class Training:
     def updates(self) -> Iterator[int]:
         """Those that are still to do. Each must end with `record`."""
         args, inputs, run = self.args, self.inputs, self.run
-        for update in progress(range(self.done, self.done if self.finished else args.updates), "Policy", self.done):
+        for update in progress(range(self.done, self.done if self.finished else args.updates), "Updates", self.done):
             if args.eval_interval and update % args.eval_interval == 0 and run.state.get("evaluated") != update:
                 run.place = f"evaluation before update {update}"
                 results = describe(inputs.codec, held_out_rollout(args, inputs, self.models))

@@ -2,17 +2,18 @@
 
     python benchmark/sync_scripts.py train_policy_sentiment.py
 
-Every top-level function, class and constant that another script also has is overwritten there. New helpers and
-imports that the copied text needs come along. `tests/test_scripts.py` fails while the scripts differ.
+The appendix is copied whole. Above it, every definition and every field of Args that another script also has is
+overwritten there, and new helpers and imports come along. `tests/test_scripts.py` fails while the scripts differ.
 """
 
 import ast
+import itertools
 import re
 import subprocess
 import sys
 from pathlib import Path
 
-import tyro
+from checkout import UserError, run_tool
 
 SCRIPTS = [f"train_{stage}_{task}.py" for stage in ("policy", "reward") for task in ("sentiment", "tldr")]
 # These differ between the tasks, but not between a task's reward and policy script.
@@ -21,7 +22,8 @@ TASK_SPECIFIC = {
     *("BUILT_IN_JUDGES", "clean_text", "fit_query"),
 }
 # These differ between the reward and policy scripts, but not between the tasks.
-STAGE_SPECIFIC = {"Args", "default_args", "check_args", "train"}
+STAGE_SPECIFIC = {"Args", "default_args", "experiment"}
+APPENDIX = "\n# --- Appendix ---"
 
 
 def definitions(text: str) -> dict[str, str]:
@@ -38,6 +40,25 @@ def definitions(text: str) -> dict[str, str]:
     return found
 
 
+def settings(text: str) -> dict[str, str]:
+    """The text of each field of Args, with its help."""
+    source = definitions(text)["Args"]
+    lines, (node,) = source.split("\n"), ast.parse(source).body
+    assert isinstance(node, ast.ClassDef)
+    found = {}
+    for field, following in itertools.pairwise([*node.body, None]):
+        if isinstance(field, ast.AnnAssign):
+            last = following if isinstance(following, ast.Expr) else field
+            found[f"Args.{ast.unparse(field.target)}"] = "\n".join(lines[field.lineno - 1 : last.end_lineno])
+    return found
+
+
+def parts(text: str) -> dict[str, str]:
+    """What is compared and copied, in the order of the file."""
+    paper, marker, appendix = text.partition(APPENDIX)
+    return settings(paper) | definitions(paper) | {"the appendix": marker[1:] + appendix.rstrip()}
+
+
 def imports(text: str) -> str:
     nodes = [node for node in ast.parse(text).body if isinstance(node, ast.Import | ast.ImportFrom)]
     return "\n".join(text.split("\n")[nodes[0].lineno - 1 : nodes[-1].end_lineno])
@@ -47,8 +68,14 @@ def differences(source: Path, target: Path) -> list[str]:
     """The names whose text should be the same in both scripts and is not."""
     (_, stage, task), (_, other_stage, other_task) = source.stem.split("_"), target.stem.split("_")
     exempt = (TASK_SPECIFIC if task != other_task else set()) | (STAGE_SPECIFIC if stage != other_stage else set())
-    ours, theirs = definitions(source.read_text()), definitions(target.read_text())
-    return [name for name in ours if name not in exempt and theirs.get(name, ours[name]) != ours[name]]
+    ours, theirs = parts(source.read_text()), parts(target.read_text())
+    changed = [name for name in ours if name not in exempt and theirs.get(name, ours[name]) != ours[name]]
+    return [name for name in changed if not (name.startswith("Args.") and "Args" in changed)]
+
+
+def same_order(source: Path, target: Path) -> bool:
+    ours, theirs = parts(source.read_text()), parts(target.read_text())
+    return [name for name in ours if name in theirs] == [name for name in theirs if name in ours]
 
 
 def with_helpers(name: str, available: dict[str, str], present: set[str]) -> str:
@@ -60,22 +87,27 @@ def with_helpers(name: str, available: dict[str, str], present: set[str]) -> str
 
 
 def sync(source: Path, /) -> None:
-    """Copy shared definitions from SOURCE to the scripts beside it."""
-    ours = definitions(source.read_text())
+    """Copy what the scripts share from SOURCE to those beside it."""
+    if source.name not in SCRIPTS:
+        raise UserError(f"{source} is none of {', '.join(SCRIPTS)}.")
+    ours = parts(source.read_text())
     for target in (source.with_name(name) for name in SCRIPTS):
         if changed := differences(source, target):
             text = target.read_text()
-            theirs = definitions(text)
+            theirs = parts(text)
             present = set(theirs)
             for name in changed:
                 before, after = re.split(f"(?m)^{re.escape(theirs[name])}$", text, maxsplit=1)
-                text = before + with_helpers(name, ours, present) + after
+                is_definition = name.isidentifier()
+                text = before + (with_helpers(name, ours, present) if is_definition else ours[name]) + after
             target.write_text(text.replace(imports(text), f"{imports(text)}\n{imports(source.read_text())}", 1))
             # The first pass merges the two lists of imports, the second drops the unused ones.
             for command in "check --fix-only --select I", "check --fix-only --select F401", "format":
                 subprocess.run([sys.executable, "-m", "ruff", *command.split(), "--quiet", target], check=True)
             print(f"{target.name}: {', '.join(changed)}")
+        if not same_order(source, target):
+            print(f"{target.name} has its definitions or settings in another order. Move them by hand.")
 
 
 if __name__ == "__main__":
-    tyro.cli(sync)
+    run_tool(sync)

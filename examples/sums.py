@@ -1,4 +1,4 @@
-"""A checkable task for a chat model: small sums, to be answered with the number alone.
+"""A checkable task for a chat model: small sums, to be answered briefly.
 
 python examples/sums.py sums.jsonl
 
@@ -13,17 +13,18 @@ from pathlib import Path
 import tyro
 
 
-def reward(queries: list[str], responses: list[str], answer: list[int]) -> dict[str, list[float]]:
-    """In parts, so that being nearly right pays: a model that is never exactly right would learn nothing."""
+def correct(queries: list[str], responses: list[str], answer: list[int]) -> list[bool]:
+    """Whether the last number in the response is the sum."""
     numbers = [re.findall(r"\d+", response) for response in responses]
+    return [found[-1:] == [str(total)] for found, total in zip(numbers, answer, strict=True)]
+
+
+def reward(queries: list[str], responses: list[str], answer: list[int]) -> dict[str, list[float]]:
+    """The parts are summed, and logged as objective/score/correct and objective/score/brief."""
     return {
-        "right": [float(found[-1:] == [str(total)]) for found, total in zip(numbers, answer, strict=True)],
+        "correct": list(map(float, correct(queries, responses, answer))),
         "brief": [1 / max(1, len(response.split())) for response in responses],
     }
-
-
-def exact(queries: list[str], responses: list[str], answer: list[int]) -> list[bool]:
-    return [response.strip().rstrip(".") == str(total) for response, total in zip(responses, answer, strict=True)]
 
 
 def write_prompts(output: Path, /, largest: int = 19) -> None:
@@ -32,7 +33,7 @@ def write_prompts(output: Path, /, largest: int = 19) -> None:
         raise SystemExit(f"Error: {output} already exists.")
     with output.open("w") as file:
         for a, b in itertools.product(range(largest + 1), repeat=2):
-            system = {"role": "system", "content": "Answer with the number alone."}
+            system = {"role": "system", "content": "Answer briefly."}
             user = {"role": "user", "content": f"What is {a} + {b}?"}
             print(json.dumps({"prompt": [system, user], "answer": a + b}), file=file)
 

@@ -2,6 +2,7 @@
 
 import csv
 import functools
+import gzip
 import http.server
 import io
 import json
@@ -14,7 +15,6 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import convert_labels
 import train_policy_sentiment as script
 import train_policy_tldr as tldr
 from helpers import free_port, load, refusal, train, write_rows
@@ -194,7 +194,7 @@ def test_a_book_is_read_by_paragraph_and_prompts_by_line():
     ]
     assert queries("book.txt", start_text=".", end_text=".") == expected
     write_rows("books.jsonl", [{"text": "\n\n".join(BOOK.split("\n\n")[2:4] * 200)}])
-    assert queries("books.jsonl", start_text=".", end_text=".") == expected
+    assert queries("books.jsonl", start_text=".", end_text=".", legacy_data=True) == expected
     Path("prompts.txt").write_text("The film was\nMy day, so far\n\nI think\n")
     assert queries("prompts.txt") == ["The film was", "My day, so far", "I think"]
 
@@ -236,23 +236,102 @@ def test_a_file_without_a_usable_post_is_refused(tiny, capsys):
     assert "no usable query: 2 read" in message and "2 skipped as empty" in message
 
 
-def chat(*texts):
-    return [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
-
-
 @pytest.mark.parametrize(
-    ("row", "prompt"),
+    ("encoding", "texts"),
     [
-        (dict(chosen="It was great", rejected="It was grim"), "It was"),
-        (dict(chosen=chat("It was", " great"), rejected=chat("It was", " grim")), "It was"),
-        (dict(prompt="It was", chosen=chat("It was", " great"), rejected=chat("It was", " grim")), "It was"),
-        (dict(prompt=chat("It was"), chosen=chat("", " great")[1:], rejected=chat("", " grim")[1:]), "It was"),
-        (
-            dict(chosen=chat(*"abc", " great"), rejected=chat(*"abc", " grim")),
-            "User: a\n\nAssistant: b\n\nUser: c\n\nAssistant:",
-        ),
+        ("cp1251", ["Сегодня утром погода была", " просто замечательной и тёплой", " ужасной, шёл холодный дождь"]),
+        ("shift_jis", ["今朝の天気はどうでしたか", "とても良くて暖かかったです", "冷たい雨が降っていました"]),
+        ("gbk", ["今天早上的天气怎么样", "天气非常好，也很暖和", "一直在下雨，我们都觉得很冷"]),
     ],
 )
-def test_the_converter(row, prompt):
-    convert_labels.convert(write_rows("in.jsonl", [row]), Path("out.jsonl"))
-    assert read("out.jsonl") == [(prompt, [" great", " grim"], 0)]
+def test_other_encodings_are_read_and_named(encoding, texts, capsys):
+    Path("a.csv").write_bytes(table([dict(zip(ROWS[0], texts, strict=True))]).encode(encoding))
+    assert read("a.csv") == [(texts[0], texts[1:], 0)] and "Reading a.csv as" in capsys.readouterr().out
+
+
+def test_an_encoding_can_be_named():
+    Path("a.txt").write_bytes("Καλημέρα".encode("cp1253"))
+    assert queries("a.txt", encoding="cp1253") == ["Καλημέρα"]
+
+
+def test_text_that_looks_like_token_ids_is_text():
+    row = {"prompt": "[4, 3]", "chosen": "[3, 4]", "rejected": "[4, 3]"}
+    Path("a.csv").write_text(table([row]))
+    assert read("a.csv") == read(write_rows("a.jsonl", [row])) == [("[4, 3]", ["[3, 4]", "[4, 3]"], 0)]
+
+
+def test_a_prompt_that_is_written_once_holds_for_the_rows_below():
+    Path("a.csv").write_text("prompt,chosen,rejected\none,a,b\n,c,d\ntwo,e,f\n,g,h\n")
+    assert [prompt for prompt, *_ in read("a.csv")] == ["one", "one", "two", "two"]
+
+
+def test_every_book_of_a_file_is_read():
+    Path("books.txt").write_text(BOOK + BOOK.replace("It was late", "It was early").replace("Then it", "Next it"))
+    assert [query[:12] for query in queries("books.txt")] == [
+        "It was late.",
+        "Then it rain",
+        "It was early",
+        "Next it rain",
+    ]
+
+
+def test_folders_globs_gzip_and_saved_data_sets():
+    import datasets
+
+    Path("folder").mkdir()
+    Path("folder/a.jsonl.gz").write_bytes(gzip.compress(json.dumps(ROWS[0]).encode()))
+    Path("folder/b.csv").write_text(table(ROWS[1:]))
+    datasets.DatasetDict(train=datasets.Dataset.from_list(ROWS)).save_to_disk("saved")
+    assert read("folder") == read("folder/*") == read("saved") == read("saved/train") == EXPECTED
+
+
+def test_a_long_query_is_on_one_side_however_it_is_cut(tiny):
+    texts = [f"{a}{b} middle {b}{a}" for a in "abcdefgh" for b in "ijklm"]
+    path = write_rows("a.jsonl", [{"prompt": text, "chosen": "a", "rejected": "b"} for text in texts])
+    args, inputs = load(tiny, labels=path, queries=path, query_length=4, held_out_fraction=0.4, num_labels=99)
+    script.split_queries(args, inputs)
+    by_start = {inputs.codec.decode(query)[:2] for query in inputs.held_out}
+    assert by_start == {inputs.codec.decode(x.query)[:1:-1] for x in inputs.labels.held_out} and 8 < len(by_start) < 25
+
+
+@pytest.mark.parametrize("column", ["text", "sample"])
+def test_ratings_without_a_prompt_are_split_by_their_text(column):
+    rows = [{column: f"Text {n % 30}", "score": n} for n in range(60)]
+    args = script.Args(held_out_fraction=0.3)
+    labels = script.read_labels(args, script.gpt2_codec(), script.read_rows(write_rows("a.jsonl", rows)))
+    trained, held_out = ({tuple(x.responses[0]) for x in side} for side in (labels.trained, labels.held_out))
+    assert held_out and not trained & held_out and len(labels.trained) + len(labels.held_out) == 60
+
+
+def test_cutting_most_rows_is_said_with_the_flags_that_fit(capsys):
+    path = write_rows("a.jsonl", [{"prompt": "one two three four", "chosen": " a b c", "rejected": " d"}])
+    read(path, query_length=2, response_length=1)
+    assert "most labels are cut" in (output := capsys.readouterr().out)
+    assert "--query-length 4 --response-length 3" in output
+    assert queries(path, query_length=9) and "0 cut" in capsys.readouterr().out
+
+
+def test_a_huge_line_is_refused_with_the_limit(tiny, capsys):
+    Path("a.txt").write_text("word " * 2_100_000)
+    assert "limit of 10,000,000 characters" in refusal(capsys, tiny, queries="a.txt")
+
+
+def test_book_queries_are_windows_from_all_books_and_cross_paragraphs():
+    books = [{"text": "".join(f"Book {name} line {n}.\n" for n in range(1500))} for name in "ABCDEFGH"]
+    found = queries(write_rows("books.jsonl", books), start_text=".", end_text=".", max_queries=64)
+    assert len(found) == 64 and {query.split()[1] for query in found} == set("ABCDEFGH")
+    assert all(query.count("\n") > 5 and query.endswith(".") for query in found)
+
+
+def test_an_article_is_repaired_as_in_the_original():
+    text = "Editor's note: a long one. It goes on.\nPARIS (CNN) -- ``CafÃ© life,'' he said."
+    assert tldr.clean_text("cnndm", text) == '"Café life," he said.'
+
+
+def test_a_mirror_of_the_labels_gives_only_the_task(tiny):
+    for task, row in zip(("sentiment", "descriptiveness"), ROWS, strict=True):
+        Path("mirror", task).mkdir(parents=True)
+        write_rows(f"mirror/{task}/offline_5k.json", [row])
+    assert load(tiny, labels="mirror")[1].labels.counts()["read"] == 1
+    url = script.labels_of_task(script.Args(task="descriptiveness"), script.LABELS_MIRROR)
+    assert url.endswith("/descriptiveness/offline_5k.json")

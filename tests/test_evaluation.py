@@ -9,7 +9,7 @@ from checkout import run_tool
 import evaluate
 import train_policy_tldr
 import train_supervised
-from helpers import PLANTED, metrics, train, write_rows
+from helpers import PLANTED, load, metrics, train, write_rows
 from summary_metrics import lead_3, summary_metrics
 
 
@@ -43,6 +43,34 @@ def test_a_trained_run_beats_its_base_model(tiny, capsys):
     assert not trained_on & {row["query"] for row in found["samples"]["policy"]}
     run_tool(evaluate.evaluate, [str(folder), "--prompt", "my own", "--threads", "1"])
     assert capsys.readouterr().out.count("'my own' -> ") == 4
+
+
+@pytest.mark.parametrize("change", [["--query-length", 5], ["--held-out-fraction", 0.6]])
+def test_other_settings_never_evaluate_on_what_was_trained_on(tiny, change):
+    folder = train(tiny, reward=f"{PLANTED}:vowels", total_episodes=8)
+    args, inputs = load(tiny)
+    evaluate.train_policy_sentiment.split_queries(args, inputs)
+    held_out = list(map(inputs.codec.decode, inputs.held_out))
+    found = {row["query"] for row in results(folder, *change)["samples"]["policy"]}
+    assert len(found) > 10 and all(any(query.startswith(start) for query in held_out) for start in found)
+
+
+def test_a_runs_own_code_is_executed_only_when_asked(tiny, capsys):
+    folder = train(tiny, reward=f"{PLANTED}:vowels", total_episodes=8)
+    with (folder / "script.py").open("a") as file:
+        file.write("Path('executed').touch()\n")
+    config = json.loads((folder / "args.json").read_text())
+    config["code"]["script"]["sha256"] = "another"
+    (folder / "args.json").write_text(json.dumps(config))
+    ours = results(folder, "--episodes", 4)["samples"]
+    assert "came from a different script" in capsys.readouterr().out and not Path("executed").exists()
+    assert results(folder, "--episodes", 4, "--script")["samples"] == ours and Path("executed").exists()
+
+    (folder / "evil.py").write_text("open('evil', 'w')")
+    (folder / "args.json").write_text(json.dumps(config | {"judge": f"{folder}/evil.py:f", "paths": {}}))
+    with pytest.raises(SystemExit):
+        results(folder)
+    assert "Pass --script" in capsys.readouterr().err and not Path("evil").exists()
 
 
 def test_supervised_training_raises_rouge_and_gives_a_base_model(tiny):

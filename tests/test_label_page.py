@@ -4,18 +4,24 @@ import json
 import os
 import re
 import shutil
+import socket
+import socketserver
 import threading
+import time
 import urllib.error
 import urllib.request
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 import label_in_browser
-from helpers import ROOT, finish, flags, metrics, start
+from helpers import ROOT, finish, flags, free_port, metrics, refusal, start, summary
 
 CANDIDATES = [[f"{letter}{number}" for letter in "abcd"] for number in range(4)]
+LABELER = f"{ROOT}/examples/label_in_browser.py:ask"
+expect.set_options(timeout=40_000)
 
 
 @pytest.fixture
@@ -27,9 +33,9 @@ def page():
         yield playwright.chromium.launch(executable_path=browser).new_context().new_page()
 
 
-def begin_round(queries, candidates):
+def begin_round(*arguments):
     answers = []
-    thread = threading.Thread(target=lambda: answers.extend(label_in_browser.ask(queries, candidates)), daemon=True)
+    thread = threading.Thread(target=lambda: answers.extend(label_in_browser.ask(*arguments)), daemon=True)
     thread.start()
     return answers, thread
 
@@ -41,6 +47,17 @@ def address(monkeypatch):
     return label_in_browser.serve()[1]
 
 
+def ready(page, query=None):
+    """Until the item has been on screen long enough to be answered."""
+    if query is not None:
+        expect(page.locator("#query")).to_have_text(query)
+    page.wait_for_selector("body[data-state=asking]:not(.fresh)")
+
+
+def in_state(page, state):
+    expect(page.locator("body")).to_have_attribute("data-state", state)
+
+
 def key_of(page, text):
     return str(page.locator(".candidate span").all_text_contents().index(text) + 1)
 
@@ -48,20 +65,20 @@ def key_of(page, text):
 def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatch):
     answers, thread = begin_round(["q0", "q1", "q2", "q3"], CANDIDATES)
     page.goto(address)
-    expect(page.locator("#query")).to_have_text("q0")
+    ready(page, "q0")
     page.keyboard.press(key_of(page, "a0"))
     expect(page.locator("#query")).to_have_text("q1")
     page.keyboard.press("u")
-    expect(page.locator("#query")).to_have_text("q0")
+    ready(page, "q0")
     page.keyboard.press(key_of(page, "c0"))
-    expect(page.locator("#query")).to_have_text("q1")
+    ready(page, "q1")
     page.get_by_text("d1").dblclick(delay=100)
     expect(page.locator("#count")).to_have_text("2 of 4 answered, 1 saved")
     page.reload()
-    expect(page.locator("#query")).to_have_text("q2")
+    ready(page, "q2")
     page.keyboard.press("s")
-    expect(page.locator("#query")).to_have_text("q3")
-    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 0.5)
+    ready(page, "q3")
+    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 0.3)
     page.keyboard.press(key_of(page, "b3"))
     expect(page.locator("#count")).to_contain_text("4 of 4")
     context = page.context
@@ -74,9 +91,74 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
     expect(page.locator("#status")).to_contain_text("Training is running")
     text = "<img src=x onerror=\"document.title='run'\"></script><b>bold</b>"
     begin_round([text], [[text + "\n\n"] * 4])
-    expect(page.locator("#status")).to_contain_text("Round 2 is ready")
+    ready(page)
+    expect(page.locator("#round")).to_have_text("Round 2:")
     assert page.locator("#query, .candidate span").all_text_contents() == [text] + [text + "↵↵"] * 4
     assert page.locator("img, b").count() == 0
+
+
+def test_no_answer_that_was_not_meant(page, address):
+    long = "word " * 900
+    answers, thread = begin_round(["q0", "q1", long, long + "x"], [["one two three four five six"] * 4] * 4)
+    desk = label_in_browser.serve()[0]
+    page.clock.install()
+    page.goto(address)
+    ready(page, "q0")
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 5)  # so that the test's own speed does not matter
+    page.keyboard.down("1")
+    expect(page.locator("#query")).to_have_text("q1")
+    for _ in range(6):  # pressed again, or repeated by a remote desktop
+        page.keyboard.press("2")
+        page.clock.run_for(200)
+    page.clock.resume()
+    ready(page)
+    page.keyboard.down("1")  # still held
+    page.keyboard.up("1")
+
+    box = page.locator(".candidate span").first.bounding_box()
+    page.mouse.move(box["x"] + 2, box["y"] + 10)
+    page.mouse.down()
+    page.mouse.move(box["x"] + 120, box["y"] + 10, steps=4)
+    page.mouse.up()
+    assert "one two" in page.evaluate("getSelection().toString()")
+
+    page.locator("#skip").click()
+    ready(page, long)
+    page.keyboard.press("Space")
+    page.wait_for_function("scrollY > 400")
+    assert len(desk.answers) == 2 and desk.answers[1] is None
+    expect(page.locator(".candidate").last).to_be_in_viewport()
+    page.wait_for_timeout(500)  # the scrolling is animated
+    page.keyboard.press("1")
+    ready(page, long + "x")
+    assert page.evaluate("scrollY") == 0
+
+    page.keyboard.press("1")
+    in_state(page, "confirming")
+    assert int(re.search(r"\((\d+) s\)", page.locator("#undo").inner_text())[1]) > label_in_browser.UNDO_SECONDS
+    page.keyboard.press("f")
+    thread.join(20)
+    assert len(answers) == 4
+
+
+def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, monkeypatch):
+    monkeypatch.setenv("LABEL_INSTRUCTIONS", "Pick the <b>kindest</b>.")
+    run = {"settings": {"output_dir": ".", "task": "tldr", "num_labels": 9}, "saved": 5, "cut": [True]}
+    _, address = label_in_browser.serve(Path(".label_page.json"))
+    begin_round(["word " * 500], [["", " \n", "long " * 80, "longer " * 80]], run | {"round": 2, "round_size": 3})
+    page.set_viewport_size({"width": 375, "height": 667})
+    page.goto(address)
+    ready(page)
+    expect(page.locator("#status")).to_have_text("Pick the <b>kindest</b>.")
+    expect(page.locator("#cut")).to_be_visible()
+    assert sorted(page.locator(".candidate em").all_text_contents()) == ["empty", "only white space"]
+    assert page.locator("#counts").inner_text().split() == (
+        "Round 2: 2 of 3 answered, 2 saved Whole run: 5 of 9 saved".split()
+    )
+    page.evaluate("scrollTo(0, 9999)")
+    expect(page.locator("#post")).to_be_in_viewport(ratio=0.9)
+    expect(page.locator(".candidate").last).to_be_in_viewport()
+    assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
 def test_candidates_are_shuffled():
@@ -106,24 +188,111 @@ def test_only_the_page_itself_can_answer_and_only_once(address):
     assert [post(address + "answer") for _ in range(2)] == [200, 409] and len(desk.answers) == 1
 
 
-def test_a_killed_run_keeps_what_the_page_called_saved(page, tiny):
-    labeler = f"{ROOT}/examples/label_in_browser.py:ask"
-    command = [ROOT / "train_reward_sentiment.py", *flags(tiny, False, labeler=labeler, num_labels=5, resume=True)]
-    chosen = []
-    for questions, answers in (5, 2), (3, 3):
+def printed_address(process):
+    return next(found[0] for line in process.stdout if (found := re.search(r"http://127\S+", line)))
+
+
+def answer(page, count, key="2"):
+    """Answers the item that is shown with this count, and returns the text that it chose."""
+    expect(page.locator("#count")).to_contain_text(count)
+    ready(page)
+    text = page.locator(".candidate span").all_text_contents()[1].replace("↵", "\n")
+    page.keyboard.press(key)
+    return text
+
+
+def finish_round(page):
+    in_state(page, "confirming")
+    page.keyboard.press("f")
+
+
+def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
+    options = dict(labeler=LABELER, num_labels=5, initial_labels=2, retrainings=1, resume=True, held_out_fraction=0)
+    command = [ROOT / "train_policy_sentiment.py", *flags(tiny, **options)]
+    process = start(*command)
+    try:
+        page.goto(address := printed_address(process))
+        expect(page.locator("#status")).to_contain_text("most positive")
+        for done in range(2):
+            answer(page, f"{done} of 2 answered", "s")
+        finish_round(page)
+        chosen = [answer(page, f"{done} of 2 answered") for done in range(2)]
+        finish_round(page)
+        chosen.append(answer(page, "0 of 3 answered"))
+        expect(page.locator("#count")).to_contain_text("1 saved")
+        process.kill()
+        in_state(page, "stopped")
+
         process = start(*command)
-        try:
-            page.goto(next(found[0] for line in process.stdout if (found := re.search(r"http://\S+", line))))
-            for answered in range(answers):
-                expect(page.locator("#count")).to_contain_text(f"{answered} of {questions} answered")
-                chosen.append(page.locator(".candidate span").all_text_contents()[1].replace("↵", "\n"))
-                page.keyboard.press("2")
-            if answers < questions:
-                expect(page.locator("#count")).to_contain_text("2 saved", timeout=20_000)
-            else:
-                finish(process)
-        finally:
-            process.kill()
-            process.wait()
-        expect(page.locator("#status")).to_contain_text("ended or stopped")
+        assert printed_address(process) == address
+        expect(page.locator("#whole")).to_have_text("Whole run: 3 of 5 saved")
+        chosen += [answer(page, f"{done} of 3 answered") for done in (1, 2)]
+        expect(page.locator("#round")).to_have_text("Round 2 of 2:")
+        finish_round(page)
+        assert "count from 1" not in finish(process)
+    finally:
+        process.kill()
+    page.wait_for_timeout(600)  # a poll that fails
+    in_state(page, "done")
     assert [row[f"sample{row['best']}"] for row in metrics(Path("run"), "labels.jsonl")] == chosen
+    assert len(metrics(Path("run"), "skipped-1.jsonl")) == 2
+    assert Path("run/.label_page.json").stat().st_mode & 0o077 == 0
+
+
+def forward(port):
+    """As `ssh -L` does, from another port."""
+
+    def pump(source, target):
+        with suppress(OSError):
+            while data := source.recv(65536):
+                target.sendall(data)
+            target.shutdown(socket.SHUT_WR)
+
+    class Tunnel(socketserver.BaseRequestHandler):
+        def handle(self):
+            with suppress(OSError), socket.create_connection(("127.0.0.1", port)) as remote:
+                threading.Thread(target=pump, args=(self.request, remote), daemon=True).start()
+                pump(remote, self.request)
+
+    server = socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel)
+    server.daemon_threads = True
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    return server.server_address[1]
+
+
+def test_two_processes_wait_for_a_slow_labeller_behind_a_forwarded_port(page, tiny):
+    Path("impatient.py").write_text("""
+import datetime, torch.distributed as dist, train_reward_sentiment as script
+label_samples = script.label_samples
+def impatiently(*arguments):
+    dist.barrier()
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=4))
+    label_samples(*arguments)
+    dist.group.WORLD.set_timeout(datetime.timedelta(seconds=200))
+script.label_samples = impatiently
+script.main()
+""")
+    port = free_port()
+    group = dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+    group |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), LABEL_PORT=str(port), PYTHONPATH=str(ROOT))
+    words = flags(tiny, False, labeler=LABELER, num_labels=2, held_out_fraction=0)
+    first, second = (start("impatient.py", *words, RANK=rank, LOCAL_RANK=rank, **group) for rank in "01")
+    try:
+        page.goto(printed_address(first).replace(f"127.0.0.1:{port}", f"localhost:{forward(port)}"))
+        time.sleep(5)
+        for done in range(2):
+            answer(page, f"{done} of 2 answered")
+        finish_round(page)
+        finish(first)
+        finish(second)
+    finally:
+        first.kill()
+        second.kill()
+    assert summary(Path("run"))["labels"]["trained"] == 2
+
+
+def test_a_busy_port_is_named_with_the_remedy(tiny, monkeypatch, capsys):
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        monkeypatch.setenv("LABEL_PORT", port := str(busy.getsockname()[1]))
+        message = refusal(capsys, tiny, labeler=LABELER)
+    assert f"port {port}" in message and "Set LABEL_PORT" in message and message.count("\n") == 1

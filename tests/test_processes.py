@@ -7,7 +7,8 @@ from pathlib import Path
 import psutil
 import pytest
 
-from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, start, train
+import train_policy_sentiment as script
+from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, refusal, start, train
 
 SCRIPT = ROOT / "train_policy_sentiment.py"
 # Batches of 6 and 3 leave four processes with uneven shards, and some with none.
@@ -36,12 +37,27 @@ def test_four_processes_give_the_same_online_run(tiny):
 def test_two_machines_without_a_shared_disk_give_the_same_run(tiny, monkeypatch):
     common = ["--num_machines", 2, "--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
     Path("elsewhere").mkdir()
+    today = dict(stop_at_eos=True, response_length=16, truncate_text=..., lora_rank=2, eval_interval=2)
     with monkeypatch.context() as patch:
         patch.chdir("elsewhere")
-        second = launch(tiny, 2, *common, "--machine_rank", 1)
-    finish(launch(tiny, 2, *common, "--machine_rank", 0))
+        second = launch(tiny, 2, *common, "--machine_rank", 1, **today)
+    finish(launch(tiny, 2, *common, "--machine_rank", 0, **today))
     assert "Preset" not in finish(second) and not os.listdir("elsewhere") and world_size() == 2
-    assert_same_run(Path("run"), train(tiny, output_dir="one", **OPTIONS), 1e-4)
+    assert_same_run(Path("run"), train(tiny, output_dir="one", **OPTIONS | today), 1e-4)
+
+
+def test_a_signal_to_one_of_two_processes_keeps_the_last_update_and_resumes_exactly(tiny):
+    def pair(code, output_dir, **environment):
+        group = dict(ON_CPU, WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), **environment)
+        words = flags(tiny, **OPTIONS | dict(save_interval=100, resume=True, output_dir=output_dir))
+        for process in [start(SCRIPT, *words, RANK=r, LOCAL_RANK=r, LOCAL_WORLD_SIZE="2", **group) for r in "01"]:
+            finish(process, code)
+
+    pair(130, "run", FAULT="SIGTERM", FAULT_AT="4")
+    assert script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["ppo"]["step"] == 2
+    pair(0, "run")
+    pair(0, "whole")
+    assert_same_run(Path("run"), Path("whole"))
 
 
 def test_when_a_process_dies_the_other_ends_and_one_process_resumes(tiny):
@@ -60,3 +76,32 @@ def test_processes_that_have_not_joined_are_refused(tiny, monkeypatch, capsys):
     with pytest.raises(SystemExit):
         train(tiny)
     assert "ACCELERATE_USE_CPU=1" in capsys.readouterr().err and not Path("run").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "cause"),
+    [
+        ("USE_FSDP", "true", "FSDP (--use_fsdp) is not supported. For a large model, use --lora-rank"),
+        ("USE_DEEPSPEED", "true", "DeepSpeed"),
+        ("GRADIENT_ACCUMULATION_STEPS", "4", "--gradient_accumulation_steps"),
+        ("DYNAMO_BACKEND", "INDUCTOR", "--dynamo_backend"),
+        ("MIXED_PRECISION", "fp8", "not fp8"),
+    ],
+)
+def test_a_launcher_setting_that_is_not_honoured_is_refused(tiny, name, value, cause, monkeypatch, capsys):
+    monkeypatch.setenv(f"ACCELERATE_{name}", value)
+    assert cause in refusal(capsys, tiny)
+
+
+def test_an_option_that_the_launcher_keeps_to_itself_is_refused_too(tiny):
+    command = ["-m", "accelerate.commands.launch", "--gradient_accumulation_steps", 4, SCRIPT, *flags(tiny)]
+    assert "batch sizes are global" in finish(start(*command), code=None)
+
+
+def test_threads_follow_the_user_then_the_quota(monkeypatch):
+    monkeypatch.setattr("joblib.cpu_count", lambda only_physical_cores: 12)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    monkeypatch.setenv("OMP_NUM_THREADS", "3")
+    assert script.default_threads() == 3
+    monkeypatch.setattr(script, "launcher", lambda: ([], {}))  # it was the launcher that set it
+    assert script.default_threads() == 6

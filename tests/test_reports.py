@@ -1,8 +1,11 @@
 """Sweeps, verdicts, reports and the frontier."""
 
+import itertools
 import json
 import math
+import re
 import shlex
+import shutil
 import subprocess
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,12 +13,14 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import submitit  # up here, because importing it inside a test closes the stream that pytest captures
+import yaml
 from scipy import stats
 
 import frontier
 import report
 import sweep
-from helpers import ROOT, flags, train, write_rows
+import train_policy_sentiment as script
+from helpers import PLANTED, ROOT, flags, train, write_rows
 from intervals import difference_interval
 from run_records import Group, Record, load_group
 from verdict import caveats, judge
@@ -159,7 +164,7 @@ sys.exit("it broke" if "--lr=2" in sys.argv and not os.path.exists("mended") els
 @pytest.mark.parametrize("partition", [None, "gpu"])
 def test_a_sweep_reports_failures_and_resumes(partition, monkeypatch, capsys):
     executor = submitit.AutoExecutor  # submitit's own stand-in for a cluster runs each job in a process
-    monkeypatch.setattr(submitit, "AutoExecutor", lambda folder, cluster: executor(folder, cluster="local"))
+    monkeypatch.setattr(submitit, "AutoExecutor", lambda folder, cluster, **_: executor(folder, cluster="local"))
     monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmark"))
     Path("job.py").write_text(JOB)
     git = "git init -q && git add job.py && git -c user.name=t -c user.email=t@localhost commit -qm t"
@@ -181,6 +186,57 @@ def test_a_dry_sweep_only_prints(capsys):
     assert len(lines) == 6 and "--no-whiten-rewards --seed 3" in lines[-1] and not Path("out").exists()
 
 
+def test_every_vary_counts(monkeypatch, capsys):
+    words = [
+        str(ROOT / "train_policy_tldr.py"),
+        "out",
+        "--vary",
+        "lr=1,2",
+        "--dry-run",
+        "--vary=lam=0,1",
+        "--seeds",
+        "1",
+    ]
+    monkeypatch.setattr("sys.argv", ["rlhf-sweep", *words])
+    sweep.main()
+    found = re.findall(r"--lr=(.) --lam=(.)", capsys.readouterr().out)
+    assert found == [("1", "0"), ("1", "1"), ("2", "0"), ("2", "1")]
+
+
+@pytest.mark.parametrize("file", ["mine.py", "reward.py"])
+def test_a_sweep_after_an_edit_is_refused(tiny, file, capsys):
+    shutil.copy(ROOT / "train_policy_sentiment.py", "mine.py")
+    shutil.copy(PLANTED, "reward.py")
+    train(tiny, reward="reward.py:vowels", output_dir="out/seed1", total_episodes=8)
+    sweep.sweep(Path("mine.py"), Path("out"), dry_run=True)
+    with Path(file).open("a") as edited:
+        edited.write("# an edit\n")
+    with pytest.raises(sweep.UserError, match=f"{file} has changed since .* Sweep into a new folder"):
+        sweep.sweep(Path("mine.py"), Path("out"), dry_run=True)
+    sweep.sweep(Path("mine.py"), Path("out"), dry_run=True, allow_edits=True)
+
+
+def test_the_batch_file_for_slurm(monkeypatch):
+    monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda _: 2))
+    cluster = sweep.slurm_executor(Path("slurm"), "gpu", 4, 2, 3, "--mem=64G --account=lab --exclusive")
+    lines = cluster._executor._make_submission_file_text("command", "id").splitlines()
+    options = "--gres=gpu:4 --mem=64G --account=lab --exclusive --requeue --time=120 --partition=gpu --signal=USR2@90"
+    assert {f"#SBATCH {option}" for option in options.split()} <= set(lines)
+    assert not any("gpus-per" in line for line in lines)
+    monkeypatch.setattr("psutil.Process.children", lambda _: [])
+    again = sweep.SlurmJob().checkpoint(["command"], Path("log"), "commit")
+    assert isinstance(again, submitit.helpers.DelayedSubmission) and again.args[0] == ["command"]
+
+
+def test_the_commands_of_the_wandb_sweep_parse():
+    config = yaml.safe_load((ROOT / "benchmark/wandb_sweep.yaml").read_text())
+    assert (ROOT / config["program"]).is_file() and config["command"][-1] == "${args}"
+    for values in itertools.product(*(entry["values"] for entry in config["parameters"].values())):
+        chosen = dict(zip(config["parameters"], values, strict=True))
+        args = script.parse_args([*config["command"][3:-1], *(f"--{name}={value}" for name, value in chosen.items())])
+        assert vars(args).items() >= chosen.items() and args.track
+
+
 @pytest.mark.parametrize("beta", [0.7, 2.0])
 def test_the_optimal_policy_on_a_gaussian(beta):
     # Tilting a standard normal by exp(r / beta) moves its mean to 1 / beta, at a KL of 1 / (2 beta^2).
@@ -188,9 +244,12 @@ def test_the_optimal_policy_on_a_gaussian(beta):
     assert frontier.optimal_policy(rewards, beta) == pytest.approx((0.5 / beta**2, 1 / beta), rel=0.02)
 
 
-def test_the_frontier_has_four_curves(tiny, capsys):
-    frontier.frontier(Path("out"), (12, 24), 2, 32, shlex.join(flags(tiny)))
-    assert [line.split()[0] for line in capsys.readouterr().out.splitlines()[-5:-1]] == [
-        *("optimal", "direct", "12-labels", "24-labels")
-    ]
+def test_the_frontier_has_four_curves_and_a_reference_of_its_own_settings(tiny, capsys, monkeypatch):
+    monkeypatch.setattr(frontier, "READ_AT", (0.01,))
+    Path("out").mkdir()
+    Path("out/reference.json").write_text(json.dumps({"settings": {"seed": 9}, "rewards": [[100, 101] * 16] * 2}))
+    frontier.frontier(Path("out"), (12, 24), 2, 32, shlex.join(flags(tiny, lr=1e-2)))
+    table = dict(line.split() for line in capsys.readouterr().out.splitlines()[-5:-1])
+    assert list(table) == ["optimal", "direct", "12-labels", "24-labels"]
+    assert all(0 < float(vowels) < 6 for vowels in table.values())
     assert json.loads(Path("out/12-labels/summary.json").read_text())["labels"]["read"] == 12

@@ -4,16 +4,32 @@ import errno
 import json
 import random
 import shlex
+import shutil
 import time
 from pathlib import Path
 
 import filelock
+import numpy as np
 import pytest
 import torch
 
+import export_policy
 import train_policy_sentiment as script
 import train_reward_sentiment
-from helpers import PLANTED, ROOT, assert_same_run, finish, flags, metrics, refusal, start, summary, train, write_rows
+from helpers import (
+    PLANTED,
+    ROOT,
+    assert_same_run,
+    finish,
+    flags,
+    metrics,
+    refusal,
+    start,
+    summary,
+    train,
+    weights,
+    write_rows,
+)
 
 # The judge is called once for the labels, then once per update.
 OPTIONS = dict(judge=f"{PLANTED}:faulty_vowels", total_episodes=48, save_interval=2, kl_target=0.1, kl_horizon=50)
@@ -75,7 +91,7 @@ def test_the_reward_stage_resumes(tiny, monkeypatch):
     with pytest.raises(SystemExit):
         train(tiny, **options)
     assert_same_run(train(tiny, resume=True, **options), whole)
-    assert len(calls) == len(metrics(whole, "reward_metrics.jsonl")) + 2
+    assert len(calls) == len(metrics(whole, "reward_metrics.jsonl")) + 1  # only the interrupted step
 
 
 def test_sigkill_at_random_moments_and_inside_a_save(tiny, unbroken):
@@ -100,6 +116,95 @@ def test_a_truncated_checkpoint_and_torn_lines(tiny, unbroken, monkeypatch, caps
             file.write('{"torn')
     assert_same_run(train(tiny, resume=True, **OPTIONS), unbroken)
     assert f"{newest} is damaged" in capsys.readouterr().out
+
+
+def test_one_flipped_bit_is_found_and_the_file_is_kept(tiny, unbroken, monkeypatch, capsys):
+    interrupt(tiny, monkeypatch, 7)
+    newest = max(Path("run/checkpoints").iterdir())
+    content = bytearray(newest.read_bytes())
+    weight = script.read_checkpoint(newest)["ppo"]["weights"]["policy.model.transformer.wte.weight"]
+    content[content.index(weight.numpy().tobytes()) + 100] ^= 1
+    newest.write_bytes(content)
+    assert_same_run(train(tiny, resume=True, **OPTIONS), unbroken)
+    assert f"{newest} is damaged" in capsys.readouterr().out
+    assert next(Path("run/checkpoints").glob("*.damaged-*")).read_bytes() == content
+
+
+def test_a_whole_checkpoint_that_does_not_load_is_left_alone(tiny, monkeypatch, capsys):
+    interrupt(tiny, monkeypatch, 5)
+    files = {path: path.read_bytes() for path in [*Path("run/checkpoints").iterdir(), Path("run/metrics.jsonl")]}
+    fail_on_call(monkeypatch, torch, "load", 1, OSError(errno.EIO, "Input/output error"))
+    assert "left as it is" in refusal(capsys, tiny, resume=True, **OPTIONS)
+    assert files == {path: path.read_bytes() for path in files}
+
+
+def test_numpy_numbers_resume_and_other_objects_fail_at_the_first_save(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(script, "next_kl_coef", lambda args, coef, kl: np.clip(coef * 2, 0, 1))
+    interrupt(tiny, monkeypatch, 4)
+    assert [row["objective/kl_coef"] for row in metrics(train(tiny, resume=True, **OPTIONS))] == [
+        0.15,
+        0.3,
+        0.6,
+        1,
+        1,
+        1,
+    ]
+    monkeypatch.setattr(
+        script, "make_adam", lambda model: torch.optim.SGD([{"params": model.parameters(), "a": Path()}])
+    )
+    assert "could not be loaded again: it holds pathlib" in refusal(capsys, tiny, output_dir="other")
+
+
+@pytest.mark.parametrize("fault", ["SIGINT", "SIGTERM", "nan"])
+def test_a_fault_keeps_the_last_finished_update_which_can_be_exported(tiny, unbroken, fault, monkeypatch):
+    monkeypatch.setenv("FAULT_AT", "5")
+    monkeypatch.setenv("FAULT", fault)
+    options = OPTIONS | dict(save_interval=100)
+    with pytest.raises(SystemExit):
+        train(tiny, **options)
+    state = script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["ppo"]
+    export_policy.export_policy(Path("run"), Path("exported"))
+    name = "transformer.h.0.mlp.c_fc.weight"
+    assert state["step"] == 3 and torch.equal(weights(Path("exported"))[name], state["weights"][f"policy.model.{name}"])
+    assert_same_run(train(tiny, resume=True, **options), unbroken)
+
+
+def test_a_judge_that_fails_in_the_evaluation_does_not_cost_the_policy(tiny, unbroken, monkeypatch, capsys):
+    monkeypatch.setenv("FAULT_AT", "8")
+    monkeypatch.setenv("FAULT", "nan")
+    assert "evaluation" in refusal(capsys, tiny, **OPTIONS)
+    torch.testing.assert_close(weights(Path("run/policy")), weights(unbroken / "policy"), atol=0, rtol=0)
+
+
+def test_another_spelling_or_directory_resumes_and_a_short_log_gets_no_padding(tiny, monkeypatch, capsys):
+    shutil.copy(tiny / "queries.jsonl", ".")
+    shutil.copy(PLANTED, "mine.py")
+    interrupt(tiny, monkeypatch, 5, queries="queries.jsonl", judge="mine.py:faulty_vowels")
+    assert "holds a policy run" in refusal(capsys, tiny, train_reward_sentiment, resume=True)
+    assert not Path("run/summary.json").exists()
+    Path("run/metrics.jsonl").write_text(Path("run/metrics.jsonl").read_text()[:2000])
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    paths = dict(queries="./../queries.jsonl", judge="../mine.py:faulty_vowels", output_dir="../run")
+    assert [row["global_step"] for row in metrics(train(tiny, resume=True, **OPTIONS | paths))] == [0, 3, 4, 5]
+
+
+def test_evaluating_on_the_way_changes_nothing_and_keeps_the_best_policy(tiny, monkeypatch):
+    Path("mine.py").write_text("def f(q, r):\n    return [-abs(sum(map(x.count, 'aeiou')) - 2) for x in r]\n")
+    options = dict(reward=f"{PLANTED}:faulty_vowels", judge="mine.py:f", total_episodes=96, batch_size=16, lr=1e-2)
+    options = OPTIONS | options
+    plain = train(tiny, output_dir="plain", **options)
+    Path("calls").unlink()
+    interrupt(tiny, monkeypatch, 6, eval_interval=2, **options)
+    folder = train(tiny, resume=True, eval_interval=2, **options)
+    again = train(tiny, output_dir="again", eval_interval=2, **options)
+    assert_same_run(folder, again)
+    rows = metrics(folder, "eval_metrics.jsonl")
+    best = max(rows, key=lambda row: row["eval/judge"])
+    assert [row["global_step"] for row in rows] == [0, 2, 4, 6] and best["global_step"] < 6
+    assert metrics(plain) == metrics(again) and {"ppo/lr", "ppo/grad_norm"} <= metrics(plain)[0].keys()
+    reloaded = train(tiny, output_dir="best", base_model=folder / "best_policy", **options | dict(total_episodes=16))
+    assert summary(reloaded)["before"]["judge"] == best["eval/judge"]
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(tiny, unbroken, monkeypatch, capsys):

@@ -1,5 +1,7 @@
 """Every kind of --reward and --judge."""
 
+import inspect
+import os
 from pathlib import Path
 
 import pytest
@@ -10,7 +12,7 @@ import rewards
 import train_policy_sentiment as script
 import train_policy_tldr
 import train_reward_sentiment
-from helpers import ALPHABET, ROOT, load, make_model, metrics, refusal, summary, train
+from helpers import ALPHABET, DEVICE, ROOT, load, make_model, metrics, refusal, summary, train
 from pretrain_characters import character_tokenizer
 
 
@@ -32,6 +34,56 @@ def test_a_classifier_reads_text_with_its_own_tokenizer(tiny, outputs):
     for row in metrics(train(tiny, reward="classifier", judge=...), "samples.jsonl")[:8]:
         logits = model(**tokenizer(row["query"] + row["response"], return_tensors="pt")).logits[0].tolist()
         assert row["score"] == pytest.approx(logits[-1] - sum(logits[:-1]), abs=1e-4)
+
+
+def test_a_classifier_says_which_class_is_good_and_needs_its_tokenizer(tiny, capsys):
+    make_classifier(2)
+    load(tiny, judge="classifier")
+    assert "counts the class 'LABEL_1' as good" in capsys.readouterr().out
+    for path in Path("classifier").glob("tokenizer*"):
+        path.unlink()
+    assert "no tokenizer" in refusal(capsys, tiny, judge="classifier")
+
+
+def test_roberta_keeps_the_end_of_a_text_that_is_too_long():
+    _, tokenizer = make_classifier(1)
+    sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, num_labels=1)
+    config = transformers.RobertaConfig(**sizes, max_position_embeddings=34, initializer_range=0.5)
+    model = transformers.RobertaForSequenceClassification(config).eval().to(DEVICE)
+    one, same, other = script.classifier_scorer(script.Args(), model, tokenizer)(
+        ["a" * 99, "b" * 9 + "a" * 99, "a" * 99], ["x", "x", "y"]
+    )
+    assert one == same != other
+
+
+def test_the_hub_is_never_asked_to_convert_a_model(tiny, monkeypatch):
+    seen, original = [], transformers.GPT2LMHeadModel.from_pretrained
+
+    def watched(*arguments, **options):
+        seen.append(os.environ.get("DISABLE_SAFETENSORS_CONVERSION"))
+        return original(*arguments, **options)
+
+    monkeypatch.setattr(transformers.GPT2LMHeadModel, "from_pretrained", watched)
+    load(tiny)
+    assert seen == ["true"] and "DISABLE_SAFETENSORS_CONVERSION" in inspect.getsource(transformers.modeling_utils)
+
+
+def test_a_reward_file_is_an_ordinary_module(tiny, capsys):
+    Path("code").mkdir()
+    Path("code/sibling.py").write_text("def has_e(text):\n    return 'e' in text\n\ndef broken():\n    1 / 0\n")
+    Path("code/pooled.py").write_text("""
+import multiprocessing, numpy, sibling
+def one(text):
+    return sibling.has_e(text)
+def f(queries, responses):
+    with multiprocessing.Pool(1) as pool:
+        return list(numpy.array(pool.map(one, responses)))
+def g(queries, responses):
+    sibling.broken()
+""")
+    rows = metrics(train(tiny, reward="code/pooled.py:f", judge=..., total_episodes=8), "samples.jsonl")
+    assert [row["score"] for row in rows] == ["e" in row["response"] for row in rows]
+    assert "sibling.py, line 5" in refusal(capsys, tiny, reward="code/pooled.py:g", output_dir="other")
 
 
 def test_a_blank_is_never_positive(tiny):

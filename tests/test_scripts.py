@@ -5,7 +5,9 @@ import itertools
 import re
 import runpy
 import shutil
-import tomllib
+import subprocess
+import sys
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -19,6 +21,41 @@ SCRIPTS = [ROOT / name for name in sync_scripts.SCRIPTS]
 @pytest.mark.parametrize(("one", "other"), list(itertools.combinations(SCRIPTS, 2)), ids=lambda path: path.stem)
 def test_shared_text_is_equal(one, other):
     assert sync_scripts.differences(one, other) == [], "run benchmark/sync_scripts.py on the script that you changed"
+    assert sync_scripts.same_order(one, other)
+
+
+def test_the_appendix_is_the_same_bytes_and_holds_no_algorithm():
+    (appendix,) = {path.read_bytes().split(sync_scripts.APPENDIX.encode())[1] for path in SCRIPTS}
+    paper = list(sync_scripts.parts(SCRIPTS[0].read_text()))
+    method = "Args trim_query label_loss train_reward_model make_rollout gae ppo_loss next_kl_coef train_policy".split()
+    assert [name for name in paper if name in method] == method
+    assert not re.search(rb"args\.(cliprange|gamma|lam|vf_coef|whiten_rewards|penalty_score)\b", appendix)
+
+
+@pytest.mark.parametrize("stage", ["policy", "reward"])
+def test_the_two_tasks_differ_in_nothing_else(stage):
+    rests = []
+    for task in "sentiment", "tldr":
+        text = (ROOT / f"train_{stage}_{task}.py").read_text().split('"""\n\nimport', 1)[1]
+        for name, definition in sync_scripts.definitions(text := "import" + text).items():
+            if name in {*sync_scripts.TASK_SPECIFIC, "DESCRIPTIVE_WORDS", "word_list", "coverage"}:
+                text = text.replace(definition, "")
+        rests.append([line for line in text.splitlines() if line])
+    assert rests[0] == rests[1]
+
+
+def test_drift_in_a_default_or_in_the_order_is_found(tmp_path):
+    for path in [*SCRIPTS, ROOT / "pyproject.toml"]:
+        shutil.copy(path, tmp_path)
+    source, reward = tmp_path / SCRIPTS[0].name, tmp_path / SCRIPTS[2].name
+    text = source.read_text()
+    one, other = (sync_scripts.definitions(text)[name] for name in ("truncate", "label_loss"))
+    source.write_text(text.replace(one, "@@@").replace(other, one).replace("@@@", other))
+    assert not sync_scripts.same_order(source, reward)
+    source.write_text(text.replace("temperature: Positive = 0.7", "temperature: Positive = 0.9"))
+    assert sync_scripts.differences(source, reward) == ["Args.temperature"]
+    sync_scripts.sync(source)
+    assert reward.read_text() == SCRIPTS[2].read_text().replace("Positive = 0.7", "Positive = 0.9")
 
 
 def test_sync_copies_a_change_with_its_helper_and_import(tmp_path):
@@ -26,16 +63,18 @@ def test_sync_copies_a_change_with_its_helper_and_import(tmp_path):
         shutil.copy(path, tmp_path)
     source, *others = (tmp_path / path.name for path in SCRIPTS)
     text = source.read_text().replace("import sys\n", "import sys\nimport textwrap\n")
-    text = text.replace("def say(", "def wrapped(text: str) -> str:\n    return textwrap.fill(text)\n\n\ndef say(")
-    source.write_text(text.replace("tqdm.write(text)", "tqdm.write(wrapped(text))"))
-    assert [sync_scripts.differences(source, other) for other in others] == [["say"]] * 3
+    text = text.replace("def pad(", "def pad(  # a change in the appendix\n")
+    helper = "def wrapped(text: str) -> str:\n    return textwrap.fill(text)\n\n\n"
+    text = text.replace("def label_loss(", helper + "def label_loss(")
+    source.write_text(text.replace('if kind == "score":  #', 'if wrapped(kind) == "score":  #'))
+    subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", source], check=True)
+    assert [sync_scripts.differences(source, other) for other in others] == [["label_loss", "the appendix"]] * 3
     sync_scripts.sync(source)
     for other in others:
         assert sync_scripts.differences(source, other) == []
-        undone = other.read_text().replace("import textwrap\n", "", 1).replace("(wrapped(text))", "(text)")
-        helper = "def wrapped(text: str) -> str:\n    return textwrap.fill(text)\n\n\n"
-        assert helper in undone and "import textwrap" in other.read_text()
-        assert undone.replace(helper, "") == (ROOT / other.name).read_text()
+        assert helper in other.read_text() and "import textwrap" in other.read_text()
+        changed = set(other.read_text().splitlines()) ^ set((ROOT / other.name).read_text().splitlines())
+        assert len(changed) == 9
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
@@ -50,19 +89,10 @@ def test_every_flag_is_explained_and_read(path):
             assert name == "exp_name" or re.search(rf"\b(args|given|self)\.{name}\b", text), f"{name} is never read"
 
 
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
-def test_a_reader_meets_nothing_before_it_is_defined(path):
-    definitions = sync_scripts.definitions(path.read_text())
-    names = list(definitions)
-    for index, name in enumerate(names):
-        used = {node.id for node in ast.walk(ast.parse(definitions[name])) if isinstance(node, ast.Name)}
-        assert not used & set(names[index + 1 :]) & {n for n in names if n[0].isupper() or "_" in n}, name
-
-
-@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
-def test_every_definition_is_used(path):
-    text = path.read_text()
-    assert [name for name in sync_scripts.definitions(text) if len(re.findall(rf"\b{name}\b", text)) == 1] == []
+def test_every_definition_is_used():
+    text = SCRIPTS[0].read_text().partition("# --- Names that version 0.1 had")[0]
+    words = Counter(re.findall(r"\w+", text))
+    assert [name for name in sync_scripts.definitions(text) if words[name] == 1] == []
 
 
 def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
@@ -75,7 +105,7 @@ def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
     assert not re.search("Warning|Loading|Writing model", ours)
     (folder,) = (tmp_path / "runs").iterdir()
     promised = "args.json metrics.jsonl reward_metrics.jsonl samples.jsonl labels.jsonl summary.json curves.png policy"
-    assert {path.name for path in folder.iterdir()} >= {*promised.split(), "reward_model"}
+    assert {path.name for path in folder.iterdir()} >= {*promised.split(), "reward_model", "script.py"}
 
 
 def test_the_documented_change_applies_and_learns(tiny):
@@ -89,16 +119,3 @@ def test_the_documented_change_applies_and_learns(tiny):
     runpy.run_path("leave_one_out.py")["main"](flags(tiny, **options))
     results = summary(Path("run"))
     assert results["after"]["score"] > results["before"]["score"] + 1
-
-
-@pytest.mark.parametrize("path", sorted(ROOT.glob("benchmark/*.py")), ids=lambda path: path.stem)
-def test_a_tool_finds_the_scripts_without_an_install(path):
-    before_the_scripts, *rest = re.split(r"(?m)^(?:import|from) train_(?:policy|reward)", path.read_text())
-    assert not rest or "from checkout import" in before_the_scripts
-
-
-def test_the_package_is_the_four_scripts():
-    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
-    stems = sorted(path.stem for path in SCRIPTS)
-    assert project["tool"]["setuptools"] == {"py-modules": stems, "packages": []}
-    assert project["project"]["scripts"] == {stem: f"{stem}:main" for stem in stems}

@@ -4,11 +4,14 @@ import json
 import math
 import subprocess
 import sys
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import stats
 
 import train_policy_sentiment as script
 import train_policy_tldr
@@ -19,7 +22,9 @@ from helpers import PLANTED, assert_same_run, load, metrics, refusal, summary, t
 DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
 
 
-@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16")])
+@pytest.mark.parametrize(
+    ("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16"), (script, "fp16")]
+)
 def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     options = dict(num_labels=600, reward_lr=3e-3, batch_size=32, total_episodes=640, lr=3e-3, eval_episodes=128)
@@ -113,6 +118,36 @@ def test_less_than_one_batch_of_any_label_type_trains(tiny, row):
     assert not torch.equal(weights(folder / "reward_model")[name], weights(tiny)[name])
 
 
+@pytest.mark.parametrize("kind", ["score", "difference"])
+def test_the_held_out_loss_is_on_the_scale_of_the_ratings(tiny, kind):
+    generator = np.random.default_rng(0)
+    texts = ["".join(generator.choice(list("ab"), 5)) for _ in range(1200)]
+    queries = ["".join(generator.choice(list("cdefgh"), 4)) for _ in range(600)]
+    rows = [
+        {"query": query, "sample": one, "score": 50 + one.count("a")}
+        if kind == "score"
+        else {"query": query, "sample0": one, "sample1": other, "difference": 5 * (other.count("a") - one.count("a"))}
+        for query, one, other in zip(queries, texts[::2], texts[1::2], strict=True)
+    ]
+    options = dict(labels=write_rows("labels.jsonl", rows), judge=..., num_labels=..., reward_lr=3e-3)
+    results = summary(train(tiny, train_reward_sentiment, **options))["reward_model"]
+    assert results["loss"] < np.var([row[kind] for row in rows]) / 2
+    assert min(results["correlation"], results["rank_correlation"]) > 0.7 and results["length_correlation"] == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=3, max_size=20))
+def test_correlations_are_pearsons_and_spearmans(pairs):
+    outputs, targets = torch.tensor([(0, 1), (1, 0), *pairs], dtype=torch.float32).T
+    expected = stats.pearsonr(outputs, targets).statistic, stats.spearmanr(outputs, targets).statistic
+    assert tuple(script.correlations("score", outputs[:, None], targets).values()) == pytest.approx(expected, abs=1e-5)
+
+
+def test_eight_right_answers_leave_doubt():
+    labels = [script.Label("best", [n], [], 0) for n in range(8)]
+    wilson = stats.binomtest(8, 8).proportion_ci(method="wilson")
+    assert script.accuracy_interval(np.ones(8), labels) == pytest.approx(1 - wilson.low, abs=1e-4)
+
+
 def test_a_tie_scores_chance():
     rewards = torch.tensor([[1.0, 1, 1, 1], [2, 2, 0, 0], [2, 2, 0, 0], [0, 3, 0, 0]])
     assert script.agreement("best", rewards, torch.tensor([0.0, 1, 2, 1])).tolist() == [0.25, 0.5, 0, 1]
@@ -180,6 +215,7 @@ def test_wandb_gets_config_metrics_and_samples(tiny):
     history = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     for row in metrics(folder):
         assert f"{row['objective/score']}"[:6] in history
+    assert (offline / "files/script.py").read_bytes() == Path(script.__file__).read_bytes()
     assert b"task_id" in next(offline.glob("*.wandb")).read_bytes()
     tables = [json.loads(path.read_text()) for path in offline.glob("files/media/table/*.json")]
     assert len(tables) == 5 and all({"query", "response", "score", "kl"} <= set(table["columns"]) for table in tables)
@@ -190,6 +226,10 @@ def test_wandb_gets_config_metrics_and_samples(tiny):
     [
         (dict(batch_size=0), "--batch-size"),
         (dict(lr="nan"), "--lr"),
+        (dict(batch_size=10**9), "at most 1,000,000"),
+        (dict(eval_episodes=10**9), "at most 1,000,000"),
+        (dict(num_labels=10**10), "at most 10,000,000"),
+        (dict(total_episodes=10**15), "at most 1,000,000,000,000"),
         (dict(temperature=-1), "--temperature"),
         (dict(minibatches=3), "must divide"),
         (dict(lam=1.5), "--lam"),
@@ -209,11 +249,6 @@ def test_bad_settings_are_refused_before_a_model_loads(tiny, changes, cause, cap
     monkeypatch.setattr(script, "load_pretrained", None)
     assert cause in refusal(capsys, tiny, **changes)
     assert not list(tmp_path.iterdir())
-
-
-def test_fp16_is_refused(tiny, capsys, monkeypatch):
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "fp16")
-    assert "must be bf16 or no" in refusal(capsys, tiny)
 
 
 def test_presets():

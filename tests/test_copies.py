@@ -1,0 +1,168 @@
+"""What a researcher changes in a copy does what ordinary PyTorch says."""
+
+import json
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForCausalLM
+
+import train_policy_sentiment as script
+import train_supervised
+from helpers import PLANTED, assert_same_run, flags, metrics, summary, weights
+
+ADAM = "    return TensorFlowAdam(weights, eps=1e-5, fused=True)\n"
+MODELS = '    """The policy starts as a copy of the base model, which itself is never trained."""\n'
+BACKWARD = '        accelerator().backward(means["loss/total"])\n'
+DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
+
+
+def edited(*changes):
+    """A function that trains with a copy of the script, in which each old text, above the appendix, is replaced."""
+    text = Path(script.__file__).read_text()
+    for old, new in changes:
+        assert text.count(old) == 1 and text.index(old) < text.index("# --- Appendix")
+        text = text.replace(old, new)
+    Path("mine.py").write_text(text)
+    main = runpy.run_path("mine.py")["main"]
+    main.__globals__["plot_curves"] = lambda folder: None
+
+    def train(model, **options):
+        main(flags(model, **options))
+        return Path(options.get("output_dir", "run"))
+
+    return train
+
+
+def moved(folder, model):
+    before = weights(model)
+    return {
+        name for name, weight in weights(folder).items() if not torch.equal(weight[:30], before.get(name, weight)[:30])
+    }
+
+
+def test_autograd_grad_and_hooks_get_every_gradient(tiny):
+    probe = """\
+        weights = list(models.policy.parameters())
+        seen = {}
+        hooks = [weight.register_hook(functools.partial(seen.__setitem__, weight)) for weight in weights]
+        gradients = torch.autograd.grad(means["loss/total"], weights, retain_graph=True)
+        assert all(weight.grad is None for weight in weights)
+        accelerator().backward(means["loss/total"])
+        torch.save([gradients, [seen[w] for w in weights], [w.grad for w in weights]], "gradients.pt")
+        for hook in hooks:
+            hook.remove()
+"""
+    edited((BACKWARD, probe))(tiny, **DIRECT)
+    returned, hooked, accumulated = torch.load("gradients.pt")
+    assert len(returned) == 40 and all(gradient.any() for gradient in returned)
+    torch.testing.assert_close(list(returned), accumulated)
+    torch.testing.assert_close(hooked, accumulated)
+
+
+@pytest.mark.parametrize(
+    "optimizer",
+    [
+        "torch.optim.SGD(weights, lr=1, momentum=0.9)",
+        "torch.optim.AdamW([{'params': weights[::2], 'weight_decay': 0}, {'params': weights[1::2], 'lr': 1e-4}])",
+    ],
+)
+def test_any_optimizer_trains_and_resumes(tiny, optimizer, monkeypatch):
+    train, options = edited((ADAM, f"    return {optimizer}\n")), dict(judge=f"{PLANTED}:faulty_vowels")
+    monkeypatch.setenv("FAULT_AT", "4")
+    with pytest.raises(SystemExit):
+        train(tiny, **options)
+    assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
+    assert len(moved(Path("run/policy"), tiny)) == 40
+    if "AdamW" in optimizer:
+        first, second = script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["ppo"]["adam"]["param_groups"]
+        assert second["lr"] == pytest.approx(first["lr"] / 10) and first["eps"] == 1e-8
+
+
+def test_an_epsilon_in_make_adam_is_used(tiny):
+    folder = edited(("eps=1e-5, fused", "eps=1e3, fused"))(tiny, **DIRECT)
+    torch.testing.assert_close(weights(folder / "policy"), weights(tiny), atol=1e-6, rtol=0)
+
+
+def test_a_new_flag_needs_only_its_field(tiny, monkeypatch, capsys):
+    field = '    length_bonus: float = 0.0\n    """Added to every score."""\n    whiten_rewards: bool'
+    options = dict(reward=f"{PLANTED}:faulty_vowels", judge=...)
+    monkeypatch.setenv("FAULT_AT", "2")
+    with pytest.raises(SystemExit):
+        script.main(flags(tiny, **options))
+    penalty = "    scores[penalized] = args.penalty_score\n"
+    train = edited(("    whiten_rewards: bool", field), (penalty, penalty + "    scores += args.length_bonus\n"))
+    with pytest.raises(SystemExit):
+        train(tiny, resume=True, length_bonus=1, **options)
+    assert "--length-bonus was 0.0, now 1.0" in capsys.readouterr().err
+    plain, lowered = train(tiny, resume=True, **options), train(tiny, output_dir="less", length_bonus=-2, **options)
+    assert metrics(lowered)[0]["objective/score"] == metrics(plain)[0]["objective/score"] - 2
+    assert "mine.py is not the code that this run had" in capsys.readouterr().out
+    config = json.loads((plain / "args.json").read_text())
+    assert (
+        config["code_changes"][0]["updates"] == 1 and (plain / "script.py").read_text() == Path("mine.py").read_text()
+    )
+    assert next(plain.glob("code/script-*.py")).read_text() == Path(script.__file__).read_text()
+
+
+@pytest.mark.parametrize("layers", [None, 2])
+def test_a_frozen_weight_stays_frozen(tiny, layers):
+    model = script.load_pretrained(AutoModelForCausalLM, str(tiny))
+    model.transformer.h[2].mlp.requires_grad_(False)
+    assert not script.LanguageModel(model, layers, 1.0).body.top_blocks[-1].mlp.c_fc.weight.requires_grad
+    freeze = MODELS + "    inputs.base.model.transformer.h[2].mlp.requires_grad_(False)\n"
+    changed = moved(edited((MODELS, freeze))(tiny, trainable_layers=layers, **DIRECT) / "policy", tiny)
+    assert "transformer.h.2.attn.c_attn.weight" in changed and not any("h.2.mlp" in name for name in changed)
+
+
+def test_a_weight_that_is_unfrozen_below_the_top_trains_and_the_reference_stays(tiny):
+    start = "    learner = ActorCritic(models.policy, models.critic)\n"
+    thaw = "    models.policy.model.transformer.wpe.requires_grad_(True)\n" + start
+    thawed = edited((start, thaw))(tiny, trainable_layers=1, **DIRECT)
+    assert "transformer.wpe.weight" in moved(thawed / "policy", tiny)
+    whole = edited()(tiny, trainable_layers=1, output_dir="whole", **DIRECT)
+    assert summary(thawed)["before"] == summary(whole)["before"]
+
+
+def test_peft_by_hand_trains_only_the_adapters(tiny):
+    start = "    learner = ActorCritic(models.policy, models.critic)\n"
+    adapt = "    import peft\n    config = peft.LoraConfig(r=2, target_modules=['c_attn'], fan_in_fan_out=True)\n"
+    adapt += "    models.policy.model = peft.get_peft_model(models.policy.model, config)\n"
+    folder = edited((start, adapt + start))(tiny, **DIRECT)
+    assert moved(folder / "policy", tiny) == {f"transformer.h.{i}.attn.c_attn.weight" for i in range(3)}
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(tiny), folder / "adapter")
+    tokens = torch.tensor([[1, 2, 3]])
+    merged = AutoModelForCausalLM.from_pretrained(folder / "policy")
+    torch.testing.assert_close(adapted.cpu()(tokens).logits, merged(tokens).logits)
+
+
+def test_main_returns_the_summary_and_leaves_the_process_as_it_was(tiny):
+    def process():
+        handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
+        environment = {key: value for key, value in os.environ.items() if not key.startswith("TORCHINDUCTOR")}
+        return handlers, environment, list(sys.path), torch.get_num_threads(), torch.get_rng_state().tolist()
+
+    before = process()
+    assert script.main(flags(tiny, threads=2, **DIRECT)) == summary(Path("run"))
+    assert process() == before
+
+
+def test_supervised_training_has_embedding_dropout(tiny, monkeypatch):
+    dropped, load_pretrained = [], train_supervised.script.load_pretrained
+
+    def watched(*arguments):
+        model = load_pretrained(*arguments)
+        model.transformer.drop.register_forward_hook(lambda _, __, out: dropped.append((out == 0).float().mean()))
+        return model
+
+    monkeypatch.setattr(train_supervised.script, "load_pretrained", watched)
+    Path("text.txt").write_text("one two three four five six seven.\n" * 4)
+    train_supervised.train_supervised(
+        "text.txt", Path("sft"), base_model=str(tiny), query_length=20, response_length=6, threads=1
+    )
+    assert 0.4 < dropped[-1] < 0.6

@@ -1,0 +1,112 @@
+"""RLOO, GRPO, DPO and best-of-N."""
+
+import math
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import best_of_n
+import dpo
+import grpo
+import report
+import rloo
+import sums
+import train_policy_sentiment as script
+from helpers import DEVICE, PLANTED, assert_same_run, flags, load, make_model, metrics, summary, train
+from trl_losses.record import BETA, QUERIES, RECORDED, RESPONSES, SCORES, SIZES
+
+
+def run(example, model, **changes):
+    script.main(flags(model, **changes), example.Args, getattr(example, example.__name__))
+    return Path(changes.get("output_dir", "run"))
+
+
+@pytest.mark.parametrize("name", ["rloo", "grpo", "dpo"])
+def test_the_loss_and_its_gradient_are_trls(name, tmp_path):
+    recorded = load_file(RECORDED, DEVICE)
+
+    def stage(prefix):
+        return {key.partition("/")[2]: value for key, value in recorded.items() if key.startswith(prefix + "/")}
+
+    options = dict(stop_at_eos=True, temperature=1 if name == "dpo" else 0.7, micro_batch_size=3, trainable_layers=None)
+    args, inputs = load(make_model(tmp_path / "model", "llama", **SIZES), **options)
+    args.group_size, args.beta = 4, BETA
+    codec = inputs.codec
+    inputs.base.model.load_state_dict(stage("reference"))
+    models = script.make_models(args, inputs, lambda *_: SCORES)
+    models.policy.model.load_state_dict(stage("old"))
+    queries = list(map(codec.encode, QUERIES))
+    responses = [[*codec.encode(text), int(codec.eos)] for text in RESPONSES]
+    tokens = torch.cat([codec.prompts(queries), script.pad(responses)], 1)
+    with torch.no_grad():
+        logprobs, _, hidden = models.policy(tokens, 6)
+    episodes = script.Episodes(codec.prompts(queries), tokens, script.pad(responses), logprobs, hidden, None)
+    rollout = script.make_rollout(args, codec, models, episodes, BETA)
+
+    models.policy.model.load_state_dict(stage("new"))
+    optimizer, gradients = torch.optim.SGD(models.learner.parameters()), {}
+    named = dict(models.policy.model.named_parameters())
+    optimizer.register_step_pre_hook(lambda *_: gradients.update({k: w.grad.clone() for k, w in named.items()}))
+    rows = torch.arange(8, device=DEVICE)
+    if name == "dpo":
+        pairs = [(queries[i], responses[i], responses[i + 1]) for i in range(0, 8, 2)]
+        found = dpo.dpo_step(args, codec, models, optimizer, pairs, 0)
+    elif name == "grpo":
+        found = grpo.grpo_step(args, models, optimizer, rollout, rows, 0, BETA)
+    else:
+        found = rloo.rloo_step(args, models, optimizer, rollout, rows, 0)
+    assert found["loss/total"] == pytest.approx(recorded[f"{name}_loss"].item(), abs=1e-5) and found["grad_norm"] > 0.1
+    torch.testing.assert_close(gradients, stage(name), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("scores", [[0.1] * 6, [1000.1] * 6, [1, 1, 1, 1, 1, 1 + 1e-6]])
+def test_equal_scores_give_a_small_advantage(scores):
+    for advantages in grpo.group_advantages, rloo.leave_one_out:
+        assert advantages(torch.tensor(scores), 6).abs().max() < 0.01
+
+
+@pytest.mark.parametrize("example", [rloo, grpo])
+@pytest.mark.parametrize(("size", "cause"), [(1, "at least 2"), (3, "must divide")])
+def test_a_group_that_cannot_work_is_refused(tiny, example, size, cause, capsys):
+    with pytest.raises(SystemExit):
+        run(example, tiny, group_size=size)
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("example", [rloo, grpo, dpo])
+def test_an_example_learns(tiny, example):
+    options = dict(total_episodes=320, batch_size=32, lr=5e-3, eval_episodes=64, sample_interval=50)
+    results = summary(
+        run(example, tiny, **options | (dict(num_labels=160) if example is dpo else dict(reward=f"{PLANTED}:vowels")))
+    )
+    assert results["after"]["judge"] > results["before"]["judge"] + 1
+
+
+def test_best_of_n_has_its_kl_bound_and_a_higher_score(tiny):
+    folder = run(best_of_n, tiny, reward=f"{PLANTED}:vowels", samples=4, eval_episodes=64)
+    bounds = [math.log(n) - (n - 1) / n for n in (1, 2, 4)]
+    assert [row["objective/kl"] for row in metrics(folder)] == pytest.approx(bounds, abs=1e-4)
+    assert summary(folder)["after"]["score"] > summary(folder)["before"]["score"] + 0.5
+
+
+@pytest.mark.parametrize("example", [grpo, dpo])
+def test_an_example_resumes_and_is_compared_with_ppo(tiny, example, monkeypatch, capsys):
+    options = dict(judge=f"{PLANTED}:faulty_vowels")
+    monkeypatch.setenv("FAULT_AT", "4")
+    with pytest.raises(SystemExit):
+        run(example, tiny, **options)
+    with pytest.raises(SystemExit):
+        train(tiny, resume=True, **options)
+    assert "the algorithm was" in capsys.readouterr().err
+    assert_same_run(run(example, tiny, resume=True, **options), run(example, tiny, output_dir="whole", **options))
+    monkeypatch.setattr(report, "plot", lambda *_: b"")
+    report.report(str(train(tiny, output_dir="ppo", **options)), ("run",), Path("out"))
+    text = Path("out/report.md").read_text()
+    assert text.index("| held out |") < text.index("| metric |") and f"+def {example.__name__}_step(" in text
+
+
+def test_the_sums_task():
+    responses = ["3 + 4 = 7.", "7", "7 + 1", "seven"]
+    assert sums.reward([], responses, [7] * 4) == {"correct": [1, 1, 0, 0], "brief": [1 / 5, 1, 1 / 3, 1]}

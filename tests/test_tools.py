@@ -1,0 +1,78 @@
+"""The tools as commands: from a wheel, from a bare checkout, and with mistakes."""
+
+import importlib
+import os
+import shutil
+import sys
+import sysconfig
+import tomllib
+from pathlib import Path
+
+import pytest
+
+from helpers import ROOT, finish, start, write_rows
+
+TOOLS = [path for path in sorted(ROOT.glob("benchmark/*.py")) if '__name__ == "__main__"' in path.read_text()]
+COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
+# Without `site`, so that an editable install of this project is not found. Each tool gets a process of its own.
+EACH = """
+import os, runpy, sys
+sys.path.append(sys.argv[1])
+import accelerate, matplotlib.figure, scipy.stats, transformers.modeling_layers, transformers.pytorch_utils
+for folder, target in zip(sys.argv[2::2], sys.argv[3::2]):
+    if not os.fork():
+        sys.path.insert(0, folder)
+        sys.argv = [target, "--help"]
+        runpy.run_path(target, run_name="__main__")
+        sys.exit("it did not show its help")
+    assert not os.wait()[1], target
+"""
+
+
+def helps(pairs):
+    output = finish(start("-I", "-S", "-c", EACH, sysconfig.get_path("purelib"), *(x for pair in pairs for x in pair)))
+    return output.count("usage: ")
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path):
+    shutil.copytree(ROOT / "benchmark", "source/benchmark")
+    for path in [*ROOT.glob("train_*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
+        shutil.copy(path, "source")
+    finish(start("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", "site", "./source"))
+    shutil.rmtree("source")
+    files = [path for path in TOOLS if path.stem != "speed_trl"] + sorted(ROOT.glob("examples/[dgr][plr]*.py"))
+    pairs = [(path.parent, path) for path in files] + [("site", f"site/bin/{name}") for name in COMMANDS]
+    assert helps(pairs) == len(pairs) > 20
+
+
+@pytest.mark.parametrize(
+    ("command", "words", "cause"),
+    [
+        ("rlhf-convert", "missing.csv out.jsonl", "no such file"),
+        ("rlhf-convert", "rows.jsonl rows.jsonl", "already exists"),
+        ("rlhf-convert", "rows.jsonl nowhere/out.jsonl", "cannot write"),
+        ("rlhf-evaluate", "./nowhere", "nowhere"),
+        ("rlhf-evaluate", "broken", "args.json"),
+        ("rlhf-export", "broken out", "no run folder"),
+        ("rlhf-report", "nowhere", "holds no run"),
+        ("rlhf-report", "broken", "damaged"),
+        ("rlhf-sweep", "nowhere.py out", "must be a file"),
+        ("rlhf-sweep", "rows.jsonl out --flags='", "cannot be split"),
+        ("rlhf-sweep", "rows.jsonl rows.jsonl/out", "rows.jsonl"),
+    ],
+)
+def test_a_mistake_gets_a_line(command, words, cause, monkeypatch, capsys):
+    write_rows("rows.jsonl", [{"prompt": "a"}])
+    Path("broken").mkdir()
+    Path("broken/args.json").write_text("{")
+    monkeypatch.setattr(sys, "argv", [command, *words.split()])
+    with pytest.raises(SystemExit) as stop:
+        importlib.import_module(COMMANDS[command].partition(":")[0]).main()
+    error = capsys.readouterr().err
+    assert stop.value.code == 2 and cause in error and error.count("\n") == 1
+
+
+def test_the_index_lists_every_file():
+    index = (ROOT / "benchmark/README.md").read_text()
+    assert [path.name for path in ROOT.glob("benchmark/*.*") if path.name not in index + "README.md"] == []
