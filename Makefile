@@ -3,13 +3,15 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # For one PyTorch build in particular: make run TORCH=torch==2.13.0
 TORCH ?= torch
+# For the tested versions of everything else: make run PIP_FLAGS="--constraint constraints.txt"
+PIP_FLAGS ?=
 
 .PHONY: run test lint sync paper-sweep
 
 $(VENV)/.installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet "$(TORCH)"
-	$(BIN)/pip install --quiet --editable ".[dev]"
+	$(BIN)/pip install --quiet $(PIP_FLAGS) --editable ".[dev]"
 	touch $@
 
 run: $(VENV)/.installed
@@ -21,7 +23,8 @@ test: $(VENV)/.installed
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	mkdir -p .mypy_cache/path && ln -sfn ../../benchmark .mypy_cache/path/rlhf_tools  # its name once installed
+	MYPYPATH=.mypy_cache/path $(BIN)/mypy
 
 # Copy a change in one script to the other three.
 FROM ?= train_policy_sentiment.py

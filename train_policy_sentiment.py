@@ -2091,6 +2091,11 @@ class Layout:
         return self.pack(sdpa_attention_forward(module, query, key, value, self.mask, **options)[0])
 
 
+def branches_of(tokens: Tensor, start: int, length: int) -> Tensor:
+    """(T,) 0 for the query, which ends at `start`, then a number for each response of `length` tokens."""
+    return ((torch.arange(tokens.shape[1], device=tokens.device) - start) // length + 1).clamp(min=0)
+
+
 def make_layout(tokens: Tensor, branches: Tensor | None = None) -> Layout:
     """Causal, with padding invisible. Branch 0 is the query; tokens on other branches see only it and their own."""
     real = tokens != PAD
@@ -2233,6 +2238,12 @@ class Body(nn.Module):
 
     def predicting(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> Tensor:
         """The (B, R, H) states that predict the last `length` tokens."""
+        prompts, responses = tokens[:, :-length], tokens[:, -length:-1]
+        may_share = self.fast and trunk is None and tokens.is_cpu and min(len(tokens), length) > 1
+        if may_share and (prompts == prompts[0]).all():  # a group, as in GRPO, needs one pass over its prompt
+            row = torch.cat([prompts[0], responses.flatten()])[None]
+            states = self(row, 1 + responses.numel(), branches=branches_of(row, prompts.shape[1], length - 1))[0]
+            return torch.cat([states[:1].expand(len(tokens), 1, -1), states[1:].unflatten(0, responses.shape)], 1)
         return self(tokens[:, :-1], length, None if trunk is None else trunk[:, :-1])
 
     def last_states(self, tokens: Tensor, count: int, length: int, trunk: Tensor | None = None) -> Tensor:
@@ -2240,8 +2251,7 @@ class Body(nn.Module):
         start = tokens.shape[1] - count * length
         responses = tokens[:, start:].unflatten(1, (count, length))  # (B, N, R)
         if self.fast:  # the responses share one pass over their query
-            index = torch.arange(tokens.shape[1], device=tokens.device)
-            hidden = self(tokens, count * length, trunk, branches=((index - start) // length + 1).clamp(min=0))
+            hidden = self(tokens, count * length, trunk, branches_of(tokens, start, length))
         else:
             queries = tokens[:, None, :start].expand(-1, count, -1)
             hidden = self(torch.cat([queries, responses], 2).flatten(0, 1), length)

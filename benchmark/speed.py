@@ -1,11 +1,12 @@
-"""Time our training script and TRL's PPO in turn, on the same work, each in a process of its own.
+"""Time our training script and TRL's trainers in turn, on the same work, each in a process of its own.
 
-python benchmark/speed.py --programs ours trl separate-critic top-2
+python benchmark/speed.py --programs trl ours separate-critic plain top-2 trl-lora lora trl-grpo grpo
 python benchmark/speed.py --stage reward --shape tldr
 """
 
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -23,8 +24,12 @@ from tokenizers import Tokenizer, models
 
 import train_policy_sentiment as script
 
-Program = Literal["ours", "trl", "separate-critic", "top-2"]
-VARIANTS = {"ours": [], "separate-critic": ["--separate-critic"], "top-2": ["--trainable-layers", "2"]}
+Program = Literal["ours", "trl", "separate-critic", "top-2", "plain", "lora", "grpo", "trl-lora", "trl-grpo"]
+VARIANTS = {"ours": [], "separate-critic": ["--separate-critic"], "top-2": ["--trainable-layers", "2"], "plain": []}
+VARIANTS |= {"lora": ["--lora-rank", "8"], "grpo": ["--group-size", "8", "--kl-coef", "0.04"]}
+# GPT-2 passes the check for the fast path, so the plain one has to be forced.
+PLAIN = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import train_policy_sentiment as script; "
+PLAIN += "script.Body.try_fast_path = lambda *_: 'it is being timed'; script.main()"
 # Shortest, commonest and longest query (43 and 317 tokens on average), and the response length.
 SHAPES = {"sentiment": (1, 64, 64, 24), "tldr": (100, 350, 500, 75)}
 
@@ -38,7 +43,7 @@ class Workload:
     shape: Literal["sentiment", "tldr"] = "sentiment"
     """The lengths of queries and responses."""
     programs: tuple[Program, ...] = ("ours", "trl")
-    """What to time. Ratios are against trl, which needs the `trl` extra."""
+    """What to time. Ratios are against trl, or trl-NAME where there is one, which need the `trl` extra."""
     batch_size: int = 16
     """Episodes per update, or labels per step."""
     ppo_epochs: int = 4
@@ -55,13 +60,18 @@ class Workload:
     """Pass --compile to our script."""
     base_model: str = "openai-community/gpt2"
     """A model of the GPT-2 family."""
+    fp16: bool = False
+    """Mixed precision with loss scaling."""
+    tiny: bool = False
+    """With --random-weights, one narrow block: for trying the tool itself."""
 
 
-def make_base_model(folder: Path) -> str:
+def make_base_model(folder: Path, tiny: bool = False) -> str:
     vocabulary = {f"w{index}": index for index in range(50257) if index not in (13, 50256)}
     words = Tokenizer(models.WordLevel(vocabulary | {".": 13, "<|endoftext|>": 50256}, unk_token="w0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="<|endoftext|>").save_pretrained(folder)
-    transformers.GPT2LMHeadModel(transformers.GPT2Config()).save_pretrained(folder)
+    config = transformers.GPT2Config(n_layer=1, n_embd=12) if tiny else transformers.GPT2Config()
+    transformers.GPT2LMHeadModel(config).save_pretrained(folder)
     return str(folder)
 
 
@@ -69,7 +79,7 @@ def matrix_rate() -> float:
     """The best FLOP/s that this device reaches on a large product, in the precision of the run."""
     size = 8192 if torch.cuda.is_available() else 1536
     matrix, times = torch.randn(size, size, device=script.PartialState().device), []
-    multiply = script.cpu_matmul if matrix.is_cpu and not script.uses_bf16() else torch.matmul
+    multiply = script.cpu_matmul if matrix.is_cpu and script.mixed_precision() == "no" else torch.matmul
     with script.autocast():
         for _ in range(20):
             started = script.clock()
@@ -98,7 +108,8 @@ def run_process(command: list[Any], log: Path) -> float:
     return int(log.read_text().split()[-1]) / (2**30 if sys.platform == "darwin" else 2**20)
 
 
-def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: Path) -> None:
+def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: Path) -> list[script.Row]:
+    """Returns the metrics of the last program's timed updates."""
     episodes = range((work.updates + 1) * work.batch_size)
     queries, _ = script.draw(args.seed, "episode", episodes, inputs.queries, 1)
     mean_length = statistics.mean(map(len, queries[work.batch_size :]))
@@ -114,16 +125,18 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
     flags = [word for name, value in ours.items() for word in ("--" + name.replace("_", "-"), value)]
     rate, seconds = matrix_rate(), {}
     print(f"Queries of {mean_length:.0f} tokens on average. Matrix rate {rate / 1e9:.0f} GFLOP/s.")
-    for program in sorted(work.programs, key=lambda name: name != "trl"):
+    for program in sorted(work.programs, key=lambda name: not name.startswith("trl")):
         output = folder / program
-        if program == "trl":
+        if program.startswith("trl"):
             output.mkdir()
-            job = common | dict(queries=queries, bf16=work.bf16, threads=torch.get_num_threads())
+            job = common | dict(queries=queries, bf16=work.bf16, fp16=work.fp16, program=program)
+            job |= dict(threads=torch.get_num_threads())
             (output / "job.json").write_text(json.dumps(job))
             command: list[Any] = [ROOT / "benchmark/speed_trl.py", output]
         else:
             variant = VARIANTS[program] + ["--compile"] * work.compile
-            command = [script.__file__, *flags, *variant, "--output-dir", output]
+            start = {"plain": ["-c", PLAIN], "grpo": [ROOT / "examples/grpo.py"]}.get(program, [script.__file__])
+            command = [*start, *flags, *variant, "--output-dir", output]
         memory = run_process(command, folder / "log")
         rows = script.read_jsonl(output / "metrics.jsonl")
         seconds[program] = times = np.diff([row["elapsed/time"] for row in rows])
@@ -133,11 +146,14 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
             line += f" and {rows[-1]['elapsed/peak_gpu_gib']:.2f} GiB on the GPU"
         if program in ("ours", "trl"):
             line += f", {flops / times.mean() / rate:.0%} of the matrix rate"
-        if program != "trl":
+        if not program.startswith("trl"):
             for phase in "sampling", "scoring", "training":
                 line += f", {phase} {statistics.mean(row[f'elapsed/time_{phase}'] for row in rows[1:]):.2f} s"
-            line += ratio(seconds["trl"], times, "TRL") if "trl" in seconds else ""
+            peer = f"trl-{program}" if program in ("lora", "grpo") else "trl"
+            line += ratio(seconds[peer], times, "TRL") if peer in seconds else ""
         print(line, flush=True)
+        shutil.rmtree(output)
+    return rows[1:]
 
 
 def ratio(slow: np.ndarray, fast: np.ndarray, name: str) -> str:
@@ -163,22 +179,29 @@ def time_reward(work: Workload, args: script.Args, inputs: script.Inputs) -> Non
     print(f"shared query    {work.batch_size / fast.mean():.3f} labels/s{ratio(slow, fast, 'as fast')}")
 
 
-def speed(work: tyro.conf.OmitArgPrefixes[Workload]) -> None:
-    if min(work.updates, work.batch_size) < 1:
-        raise UserError("--updates and --batch-size must be at least 1.")
-    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if work.bf16 else "no"
+def measure(work: Workload) -> list[script.Row]:
+    if min(work.updates, work.batch_size, len(work.programs)) < 1:
+        raise UserError("--updates and --batch-size must be at least 1, and --programs not empty.")
+    os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if work.bf16 else "fp16" if work.fp16 else "no"
     shortest, commonest, longest, response_length = SHAPES[work.shape]
     args = script.Args(query_length=longest, response_length=response_length, ppo_epochs=work.ppo_epochs)
     script.set_up_process(args)
     with tempfile.TemporaryDirectory() as folder:
-        base_model = make_base_model(Path(folder, "base")) if work.random_weights else work.base_model
+        base_model = make_base_model(Path(folder, "base"), work.tiny) if work.random_weights else work.base_model
         args = replace(args, base_model=base_model, micro_batch_size=work.micro_batch_size)
         inputs, generator = script.load_inputs(args), script.rng(1, "queries")
         lengths = generator.triangular(shortest, commonest, longest, 1000).round().astype(int)
         pool = (generator.integers(inputs.base.model.config.vocab_size - 1, size=length).tolist() for length in lengths)
         inputs.queries = list(pool)
         print(f"{work}\nDevice {script.PartialState().device}, {torch.get_num_threads()} threads.")
-        time_ppo(work, args, inputs, Path(folder)) if work.stage == "ppo" else time_reward(work, args, inputs)
+        if work.stage == "ppo":
+            return time_ppo(work, args, inputs, Path(folder))
+        time_reward(work, args, inputs)
+        return []
+
+
+def speed(work: tyro.conf.OmitArgPrefixes[Workload]) -> None:
+    measure(work)
 
 
 if __name__ == "__main__":

@@ -8,16 +8,71 @@ from typing import Any
 
 import torch
 from datasets import Dataset
+from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
 from trl.experimental.ppo import PPOConfig, PPOTrainer
+
+Job = dict[str, Any]
+GROUP_SIZE = 8
+
+
+def ppo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: Any) -> Any:
+    lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if job.get("program") == "trl-lora" else None
+    reference = None if lora else AutoModelForCausalLM.from_pretrained(job["base_model"])
+    value = AutoModelForSequenceClassification.from_pretrained(job["reward"])
+    config = PPOConfig(
+        **settings,
+        total_episodes=job["total_episodes"],
+        local_rollout_forward_batch_size=settings["per_device_train_batch_size"],
+        num_ppo_epochs=job["ppo_epochs"],
+        response_length=job["response_length"],
+        num_sample_generations=0,
+    )
+    queries = Dataset.from_dict({"input_ids": job["queries"]})
+    return PPOTrainer(
+        config, tokenizer, policy, reference, reward, queries, value, eval_dataset=queries, peft_config=lora
+    )
+
+
+def grpo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: Any) -> Any:
+    """It takes text, and random tokens do not survive that, so a prompt here is the JSON of its tokens."""
+
+    @torch.no_grad()
+    def score(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+        rows = [json.loads(prompt) + ids for prompt, ids in zip(prompts, completion_ids, strict=True)]
+        batch = tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
+        return reward.to(policy.device)(**batch.to(policy.device)).logits[:, 0].tolist()
+
+    config = GRPOConfig(
+        **settings,
+        max_steps=job["total_episodes"] // job["batch_size"] * job["ppo_epochs"],
+        num_iterations=job["ppo_epochs"],
+        num_generations=GROUP_SIZE,
+        beta=0.04,
+        max_completion_length=job["response_length"],
+        generation_kwargs={"min_new_tokens": job["response_length"]},
+        shuffle_dataset=False,
+        disable_dropout=True,
+    )
+    queries = Dataset.from_dict({"prompt": list(map(json.dumps, job["queries"][::GROUP_SIZE]))})
+    trainer = GRPOTrainer(
+        policy, score, config, queries, processing_class=AutoTokenizer.from_pretrained(job["base_model"])
+    )
+    trainer._tokenize_prompts = lambda prompts: (list(map(json.loads, prompts)), None, {})  # type: ignore[method-assign]
+    return trainer
 
 
 def main(folder: Path) -> None:
-    job, on_gpu = json.loads((folder / "job.json").read_text()), torch.cuda.is_available()
+    job = json.loads((folder / "job.json").read_text())
+    on_gpu = torch.cuda.is_available()
+    is_grpo = job.get("program") == "trl-grpo"
     torch.set_num_threads(job["threads"])
 
     class Clock(TrainerCallback):
-        def on_step_end(self, *_: Any, **__: Any) -> None:
+        def on_step_end(self, args: Any, state: Any, *_: Any, **__: Any) -> None:
+            if is_grpo and state.global_step % job["ppo_epochs"]:  # it counts each epoch as a step
+                return
             row = {}
             if on_gpu:
                 torch.cuda.synchronize()
@@ -26,32 +81,28 @@ def main(folder: Path) -> None:
                 print(json.dumps(row | {"elapsed/time": time.perf_counter()}), file=file)
 
     tokenizer = AutoTokenizer.from_pretrained(job["reward"], padding_side="left")  # it has a padding token
-    policy, reference = (AutoModelForCausalLM.from_pretrained(job["base_model"]) for _ in range(2))
-    reward, value = (AutoModelForSequenceClassification.from_pretrained(job["reward"]) for _ in range(2))
-    policy.generation_config.eos_token_id = None  # every response has its full length, as ours do
+    policy = AutoModelForCausalLM.from_pretrained(job["base_model"])
+    reward = AutoModelForSequenceClassification.from_pretrained(job["reward"])
+    if not is_grpo:
+        policy.generation_config.eos_token_id = None  # every response has its full length, as ours do
     rows = job["micro_batch_size"] or job["batch_size"]
-    config = PPOConfig(
+    settings = dict(
         output_dir=str(folder),
-        total_episodes=job["total_episodes"],
         per_device_train_batch_size=rows,
         gradient_accumulation_steps=job["batch_size"] // rows,
-        local_rollout_forward_batch_size=rows,
-        num_ppo_epochs=job["ppo_epochs"],
-        response_length=job["response_length"],
         temperature=0.7,
         learning_rate=1e-5,
         bf16=job["bf16"],
+        fp16=job.get("fp16", False),
         tf32=on_gpu or None,
         use_cpu=not on_gpu,
         gradient_checkpointing=False,  # on by default, and slower
-        num_sample_generations=0,
         save_strategy="no",
         report_to="none",
     )
-    queries = Dataset.from_dict({"input_ids": job["queries"]})
-    PPOTrainer(
-        config, tokenizer, policy, reference, reward, queries, value, eval_dataset=queries, callbacks=[Clock()]
-    ).train()
+    trainer = (grpo_trainer if is_grpo else ppo_trainer)(job, settings, tokenizer, policy, reward)
+    trainer.add_callback(Clock())
+    trainer.train()
 
 
 if __name__ == "__main__":

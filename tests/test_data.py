@@ -246,7 +246,10 @@ def test_a_file_without_a_usable_post_is_refused(tiny, capsys):
 )
 def test_other_encodings_are_read_and_named(encoding, texts, capsys):
     Path("a.csv").write_bytes(table([dict(zip(ROWS[0], texts, strict=True))]).encode(encoding))
-    assert read("a.csv") == [(texts[0], texts[1:], 0)] and "Reading a.csv as" in capsys.readouterr().out
+    assert (
+        read("a.csv", response_length=99) == [(texts[0], texts[1:], 0)]
+        and "Reading a.csv as" in capsys.readouterr().out
+    )
 
 
 def test_an_encoding_can_be_named():

@@ -60,13 +60,14 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
     assert policy.generation_config.eos_token_id == inputs.codec.tokenizer.eos_token_id
     reloaded = script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(folder))
     torch.testing.assert_close(script.score(args, inputs.codec, reloaded, episodes, episodes.responses), scores)
-    for row, logprobs, score in zip(episodes.tokens.cpu(), episodes.logprobs.cpu(), scores.tolist(), strict=True):
+    for row, logprobs in zip(episodes.tokens.cpu(), episodes.logprobs.cpu(), strict=True):
         tokens = row[row != script.PAD][None]
         expected = (policy(tokens).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]]
         torch.testing.assert_close(logprobs, expected, atol=2e-5, rtol=0)
     if type(policy.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         classifier = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
-        assert classifier(tokens).logits.item() + classifier.config.score_offset == pytest.approx(score, abs=1e-4)
+        found = classifier(tokens).logits.item() + classifier.config.score_offset
+        assert found == pytest.approx(scores[-1].item(), abs=1e-4)
 
 
 def test_what_cannot_work_is_refused_with_its_cause(tiny, tmp_path, capsys):

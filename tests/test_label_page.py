@@ -153,7 +153,7 @@ def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, 
     expect(page.locator("#cut")).to_be_visible()
     assert sorted(page.locator(".candidate em").all_text_contents()) == ["empty", "only white space"]
     assert page.locator("#counts").inner_text().split() == (
-        "Round 2: 2 of 3 answered, 2 saved Whole run: 5 of 9 saved".split()
+        ["Round", "2:", "2", "of", "3", "answered,", "2", "saved", "Whole", "run:", "5", "of", "9", "saved"]
     )
     page.evaluate("scrollTo(0, 9999)")
     expect(page.locator("#post")).to_be_in_viewport(ratio=0.9)

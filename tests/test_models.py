@@ -43,11 +43,12 @@ def test_cached_padded_sampling_equals_plain_transformers(models, family, layers
 
 
 @pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_bf16_stays_close_to_fp32(models, family, compiled, monkeypatch):
+def test_mixed_precision_stays_close_to_fp32(models, family, precision, compiled, monkeypatch):
     if compiled and DEVICE == "cpu":
         pytest.skip("compiling is slow, and only a GPU captures a graph")
-    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     args, inputs = load(models[family])
     plain = load_plain(models[family])
     for _ in range(3):  # a CUDA graph warms up, records, then replays
@@ -108,10 +109,13 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     torch.testing.assert_close(*(gradients_of(model, loss) for loss in losses))
 
 
+@pytest.mark.parametrize("one_prompt", [False, True])
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_gradients_equal_those_of_plain_transformers(models, family):
+def test_gradients_equal_those_of_plain_transformers(models, family, one_prompt):
     args, inputs = load(models[family])
     tokens, plain = episodes_of(args, inputs, 3).tokens, load_plain(models[family])
+    if one_prompt:
+        tokens[:, :-6] = tokens[tokens[:, 0].argmin(), :-6].clone()
     ours = sum(inputs.base(part, 6)[0].sum() for part in tokens.split(2))
     theirs = sum((plain(real(row)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]].sum() for row in tokens)
     torch.testing.assert_close(gradients_of(inputs.base.model, ours), gradients_of(plain, theirs), atol=1e-4, rtol=1e-4)

@@ -46,7 +46,7 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny):
         rewards = -args.kl_coef * (logprobs - models.reference(tokens, len(response))[0][0]).detach()
         rewards[-1] += sum(map(inputs.codec.decode(response[:-1]).count, "aeiou")) if ended else -3
         episodes.append((logprobs, entropy, values, rewards))
-    assert 2 < len({len(rewards) for *_, rewards in episodes}) and 0 < rollout.penalized.sum() < 8
+    assert len({len(rewards) for *_, rewards in episodes}) > 2 and 0 < rollout.penalized.sum() < 8
 
     logprobs, entropy, values, rewards = map(torch.cat, zip(*episodes, strict=True))
     advantages = []

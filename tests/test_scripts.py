@@ -27,8 +27,8 @@ def test_shared_text_is_equal(one, other):
 def test_the_appendix_is_the_same_bytes_and_holds_no_algorithm():
     (appendix,) = {path.read_bytes().split(sync_scripts.APPENDIX.encode())[1] for path in SCRIPTS}
     paper = list(sync_scripts.parts(SCRIPTS[0].read_text()))
-    method = "Args trim_query label_loss train_reward_model make_rollout gae ppo_loss next_kl_coef train_policy".split()
-    assert [name for name in paper if name in method] == method
+    method = "Args trim_query label_loss train_reward_model make_rollout gae ppo_loss next_kl_coef train_policy"
+    assert [name for name in paper if name in method.split()] == method.split()
     assert not re.search(rb"args\.(cliprange|gamma|lam|vf_coef|whiten_rewards|penalty_score)\b", appendix)
 
 

@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -76,3 +77,10 @@ def test_a_mistake_gets_a_line(command, words, cause, monkeypatch, capsys):
 def test_the_index_lists_every_file():
     index = (ROOT / "benchmark/README.md").read_text()
     assert [path.name for path in ROOT.glob("benchmark/*.*") if path.name not in index + "README.md"] == []
+
+
+def test_gpu_check_at_a_tiny_size():
+    options = ["--tiny", "--batch-size", 2, "--precisions", "fp16", "--tests", "nothing_moves", "--no-compile"]
+    output = finish(start(ROOT / "benchmark/gpu_check.py", *options))
+    tests, rate = re.search(r"^\| fp16 \| (.*?) \| no \| ([\d.]+) \|", output, re.MULTILINE).groups()
+    assert tests == "2 passed" and float(rate) > 0

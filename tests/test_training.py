@@ -35,7 +35,7 @@ def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, mo
     assert counts["read"] == 600 == counts["trained"] + counts["held_out"] + counts["skipped"]
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
+@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
 @pytest.mark.parametrize("layers", [None, 1])
 def test_nothing_moves_at_learning_rate_zero(tiny, layers, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)

@@ -1,0 +1,87 @@
+"""Test and time the scripts on this machine's GPU, with no network, and print a table for a report.
+
+python benchmark/gpu_check.py
+"""
+
+import os
+import re
+import statistics
+import subprocess
+import sys
+from importlib.metadata import version
+from typing import Literal
+
+import torch
+from checkout import ROOT, UserError, run_tool
+
+from speed import Workload, measure
+
+Precision = Literal["fp32", "bf16", "fp16"]
+TEST_FILES = ["tests/test_parity.py", "tests/test_models.py", "tests/test_training.py"]
+# The others are chosen by their precision's name. test_queries needs GPT-2's tokenizer from the Hub.
+SELECTIONS = {"fp32": "(test_parity or test_models or nothing_moves) and not (bf16 or fp16 or test_queries)"}
+
+
+def run_tests(precision: str, only: str) -> str:
+    """pytest's counts, such as "12 passed"."""
+    selection = SELECTIONS.get(precision, precision) + (f" and ({only})" if only else "")
+    command = [sys.executable, "-m", "pytest", "--quiet", *TEST_FILES, "-k", selection]
+    environment = os.environ | {"HF_HUB_OFFLINE": "1", "ACCELERATE_MIXED_PRECISION": "no"}  # each test sets its own
+    result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    if result.returncode:
+        print(result.stdout[-3000:], result.stderr[-3000:])
+    counts = ", ".join(re.findall(r"\d+ (?:passed|failed|skipped|errors?)", result.stdout.strip().rpartition("\n")[2]))
+    return f"FAILED: {counts or 'none ran'}" if result.returncode else counts
+
+
+def timing(work: Workload) -> list[str]:
+    try:
+        rows = measure(work)
+    except UserError as error:
+        print(error)
+        return ["FAILED", "", "", "", ""]
+    phases = [statistics.mean(row[f"elapsed/time_{x}"] for row in rows) for x in ("sampling", "scoring", "training")]
+    memory = f"{rows[-1]['elapsed/peak_gpu_gib']:.1f} GiB" if "elapsed/peak_gpu_gib" in rows[-1] else ""
+    return [f"{work.batch_size / sum(phases):.2f}", *(f"{seconds:.2f} s" for seconds in phases), memory]
+
+
+def gpu_check(
+    precisions: tuple[Precision, ...] = ("fp32", "bf16", "fp16"),
+    batch_size: int = 512,
+    compile: bool = True,
+    tests: str = "",
+    tiny: bool = False,
+) -> None:
+    """Run the tests in each precision, and time PPO updates of the `paper` shape on random weights.
+
+    Args:
+        precisions: Those to test and time.
+        batch_size: Episodes per update.
+        compile: Also time --compile, in bf16 if that is among the precisions.
+        tests: Only the tests that match this expression, as in pytest's -k.
+        tiny: Time a model of one narrow block. This also runs without a GPU.
+    """
+    if not precisions or not (tiny or torch.cuda.is_available()):
+        raise UserError("this needs a CUDA GPU, or --tiny, and at least one of --precisions.")
+    table = [
+        ["precision", "tests", "compiled", "episodes/s", "sampling", "scoring", "training", "GPU memory"],
+        ["---"] * 8,
+    ]
+    compiled_in = "bf16" if "bf16" in precisions else precisions[0]
+    for precision in precisions:
+        outcome = run_tests(precision, tests)
+        for compiled in (False, True) if compile and precision == compiled_in else (False,):
+            work = Workload(programs=("ours",), batch_size=batch_size, random_weights=True, compile=compiled, tiny=tiny)
+            work.bf16 = precision == "bf16"
+            work.fp16 = precision == "fp16"
+            table.append([precision, "" if compiled else outcome, "yes" if compiled else "no", *timing(work)])
+    device = torch.cuda.get_device_name() if torch.cuda.is_available() else "No GPU"
+    versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "accelerate"))
+    print(f"\n{device}; {versions}; {'a tiny model' if tiny else 'GPT-2 124M'}, {batch_size} episodes per update.\n")
+    print("\n".join(f"| {' | '.join(row)} |" for row in table))
+    if any("FAILED" in cell for row in table for cell in row):
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    run_tool(gpu_check)
