@@ -540,7 +540,7 @@ class ActorCritic(nn.Module):
     def forward(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The log-probability, entropy and value at each of the last `length` tokens."""
         logprobs, distributions, hidden = self.policy(tokens, length, trunk)
-        entropy = -(distributions.exp() * distributions).sum(-1)  # (B, R, V) -> (B, R)
+        entropy = -torch.einsum("brv,brv->br", distributions.exp(), distributions)
         return logprobs, entropy, self.critic(hidden, tokens, trunk)
 
 
@@ -861,7 +861,10 @@ def progress(items: Sequence[Item], stage: str, done: int = 0) -> Iterable[Item]
 
 def counting(items: Iterable[Item], stage: str) -> Iterable[Item]:
     """A progress bar for an unknown number of items, which appears if they take more than a second."""
-    return tqdm(items, stage, file=sys.stdout, delay=1, leave=False, mininterval=0.1 if sys.stdout.isatty() else 30)
+    items = iter(items)
+    first = list(itertools.islice(items, 1))  # a message about the file would make the bar appear
+    pause = 0.1 if sys.stdout.isatty() else 30
+    return tqdm(itertools.chain(first, items), stage, file=sys.stdout, delay=1, leave=False, mininterval=pause)
 
 
 def clock() -> float:
@@ -1874,11 +1877,10 @@ class CpuProduct(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, transpose: bool) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.transpose = transpose
-        matrix = weight.T if transpose else weight
-        if prefers_onednn() or weight.numel() < 20_000 * len(inputs):
-            return cpu_matmul(inputs, matrix)
-        # With few rows, MKL is faster with the weight on the left, in pieces that fit the cache.
-        return torch.cat([(piece @ inputs.T).T for piece in matrix.T.split(2048)], 1)
+        if prefers_onednn() or not transpose or len(inputs) > 32:
+            return cpu_matmul(inputs, weight.T if transpose else weight)
+        # With few rows, MKL is faster on some CPUs with the weight on the left, in pieces that fit the cache.
+        return torch.cat([(piece @ inputs.T).T for piece in weight.split(2048)], 1)
 
     @staticmethod
     def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
@@ -2325,8 +2327,11 @@ class LanguageModel(nn.Module):
 
     def logprobs(self, hidden: Tensor) -> Tensor:
         """(..., H) -> (..., V), on the fast path."""
+        layer = self.model.get_output_embeddings()
         with autocast(False, hidden.device.type):
-            return (self.model.get_output_embeddings()(hidden) / self.temperature).log_softmax(-1)
+            if getattr(layer, "bias", True) is None:  # then the states can be divided, which are far fewer numbers
+                return layer(hidden.float() / self.temperature).log_softmax(-1)
+            return (layer(hidden) / self.temperature).log_softmax(-1)
 
     def forward(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For the last `length` tokens: their log-probabilities, the distributions, and the states behind them."""

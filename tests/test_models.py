@@ -121,7 +121,7 @@ def test_gradients_equal_those_of_plain_transformers(models, family, one_prompt)
     torch.testing.assert_close(gradients_of(inputs.base.model, ours), gradients_of(plain, theirs), atol=1e-4, rtol=1e-4)
 
 
-@pytest.mark.parametrize("rows", [1, 9])  # either side of the switch to pieces
+@pytest.mark.parametrize("rows", [1, 33])  # either side of the switch to pieces
 @pytest.mark.parametrize("transpose", [False, True])
 def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
     generator = torch.Generator().manual_seed(0)
@@ -141,7 +141,7 @@ def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this build of PyTorch has no oneDNN")
 @pytest.mark.parametrize("onednn", [False, True])
-@pytest.mark.parametrize("shape", [(1, 8, 5000), (9, 8, 5000), (9, 5000, 8), (1, 1, 1)])  # 5000 takes two pieces
+@pytest.mark.parametrize("shape", [(1, 8, 5000), (33, 8, 5000), (9, 5000, 8), (1, 1, 1)])  # 5000 takes two pieces
 @pytest.mark.parametrize("transpose", [False, True])
 def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, monkeypatch):
     monkeypatch.setattr(script, "prefers_onednn", lambda: onednn)
