@@ -951,7 +951,7 @@ def csv_rows(text: str, known_field: re.Pattern[str] = KNOWN_FIELD) -> Iterator[
 
 
 def as_a_sheet(table: list[tuple[str, Row]], columns: Sequence[str] = QUERY_FIELDS) -> list[tuple[str, Row]]:
-    """What only the whole table shows: prompts that are written once for several rows, and cells of token ids."""
+    """What only the whole table shows: a closing total, prompts written once for several rows, cells of token ids."""
     rows = [row for _, row in table]
     column = next((name for name in columns if rows and name in rows[0]), None)
     if column is None:
@@ -959,6 +959,9 @@ def as_a_sheet(table: list[tuple[str, Row]], columns: Sequence[str] = QUERY_FIEL
     first = next((index for index, row in enumerate(rows) if row[column].strip()), len(rows))
     gaps = [index for index in range(first, len(rows)) if not rows[index][column].strip()]
     is_rated_text = column == "text" and "score" in rows[0] and "sample" not in rows[0]
+    if is_rated_text and re.fullmatch(r"(?i) *((grand )?total|sum|average|mean):? *", rows[-1][column]):
+        say(f"Leaving out {table[-1][0]}, which seems to be the sheet's {rows[-1][column]!r} and no rating.")
+        return table[:-1]
     if len(gaps) >= max(2, len(rows) / 10) and not is_rated_text:  # fewer are more likely to be slips
         for index in gaps:
             rows[index][column] = rows[index - 1][column]
@@ -1613,7 +1616,8 @@ def classifier_class(config: Any) -> Any:
     """The one of transformers, or for a family that has none, the one that transformers would build."""
     if type(config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         return transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING[type(config)]
-    family = transformers.MODEL_MAPPING[type(config)].__base__
+    body: Any = transformers.MODEL_MAPPING[type(config)]
+    family = body.__base__
     name = family.__name__.removesuffix("PreTrainedModel") + "ForSequenceClassification"
     return type(name, (GenericForSequenceClassification, family), {"__module__": family.__module__})
 

@@ -11,10 +11,10 @@ from pathlib import Path
 import numpy as np
 from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
+from rlhf_tools.run_records import folder_runs
+from rlhf_tools.verdict import smoothed
 
 from intervals import mean_interval
-from run_records import folder_runs
-from verdict import smoothed
 
 # RLOO's and GRPO's own KL coefficients would take them far beyond the KL that the others reach.
 ALGORITHMS = {

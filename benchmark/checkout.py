@@ -30,10 +30,8 @@ class UserError(Exception):
 
 
 def run_tool(function: Callable[..., Any], argv: list[str] | None = None) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(
-            errors="backslashreplace"
-        )  # users' text must not crash a terminal that lacks its letters
+    if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must not crash a terminal that lacks its letters
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         tyro.cli(function, args=argv)
     except KeyboardInterrupt:

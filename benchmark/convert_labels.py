@@ -62,9 +62,8 @@ def written(found: Found) -> Row:
     row: Row = {} if found.prompt is None else {"prompt": as_text(found.prompt)}
     for name in "chosen", "rejected", "sample":
         if (text := getattr(found, name)) is not None:
-            touching = row.get("prompt", "")[-1:].strip() and re.match(
-                r"[!-\u2e7f]", str(text)
-            )  # not Chinese or Japanese
+            uses_spaces = re.match(r"[!-\u2e7f]", str(text))  # unlike Chinese and Japanese
+            touching = row.get("prompt", "")[-1:].strip() and uses_spaces
             row[name] = f" {text}" if touching else str(text)
     if found.score is not None:
         row["score"] = found.score

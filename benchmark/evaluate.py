@@ -75,7 +75,7 @@ def choose_script(folder: Path, saved: Row, task: str, own: bool) -> Any:
         with blame(f"--script cannot run {folder / 'script.py'}"):
             return script.import_file((folder / "script.py").resolve(), (folder / "script.py").read_bytes())
     ran = saved.get("code", {}).get("script", {}).get("sha256")
-    if ran and ran != hashlib.sha256(Path(script.__file__).read_bytes()).hexdigest():
+    if ran and ran != hashlib.sha256(Path(str(script.__file__)).read_bytes()).hexdigest():
         print(f"Warning: the run came from a different script than {script.__name__}.py. --script uses its own copy.")
     return script
 

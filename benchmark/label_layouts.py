@@ -136,10 +136,10 @@ def arena(row: Row) -> Reading:
     if "conversationa" in row:
         sides = [as_messages(row["conversationa"]), as_messages(row["conversationb"])]
     else:
-        asked, *answers = (turns_in_cell(row[name]) for name in ("prompt", "responsea", "responseb"))
+        asked, *answers = map(turns_in_cell, (row.get("prompt") or prompt_of(row), row["responsea"], row["responseb"]))
         sides = [dialogue([text for turn in zip(asked, side, strict=True) for text in turn]) for side in answers]
     if "winner" in row:
-        wins = [field_name(str(row["winner"])) in (f"model{side}", side) for side in "ab"]
+        wins = [field_name(str(row["winner"])) in (f"model{side}", f"response{side}", side) for side in "ab"]
     else:
         wins = [str(row[f"winnermodel{side}"]).strip().lower() in ("1", "1.0", "true") for side in "ab"]
     yield from ["ties"] if wins[0] == wins[1] else pair({}, sides[wins[1]], sides[wins[0]])

@@ -10,13 +10,15 @@ from pathlib import Path
 
 from checkout import run_tool
 from matplotlib.figure import Figure
+from rlhf_tools.run_records import folder_runs
+from rlhf_tools.verdict import smoothed
 
 from ratings import fit, optimise, split_ratings
-from run_records import folder_runs
-from verdict import smoothed
+
+FAR = ["--lr", "1.5e-3", "--eval-episodes", "64"]  # three times the usual rate, to go too far in a short run
 
 
-def overoptimisation(source: str, output_dir: Path, /, few: int = 128, episodes: int = 1280, flags: str = "") -> None:
+def overoptimisation(source: str, output_dir: Path, /, few: int = 128, episodes: int = 768, flags: str = "") -> None:
     """Train into OUTPUT_DIR, or go on with what is there, and draw OUTPUT_DIR/overoptimisation.png.
 
     Args:
@@ -33,7 +35,7 @@ def overoptimisation(source: str, output_dir: Path, /, few: int = 128, episodes:
         fitted = fit(output_dir, "reward", reward, flags, *limit)
         for penalty, color, own in ("off", "C3", ["--kl-coef", "0"]), ("on", "C0", []):
             name = f"overoptimisation/{budget}-{penalty}"
-            after = optimise(output_dir, reward, name, flags, "--total-episodes", str(episodes), *own)["after"]
+            after = optimise(output_dir, reward, name, flags, *FAR, "--total-episodes", str(episodes), *own)["after"]
             lines.append(f"{budget} ratings, penalty {penalty}: " + ", ".join(f"{k} {v:.2f}" for k, v in after.items()))
             (run,) = folder_runs(output_dir / name)
             kl, score, judge = (smoothed(run, f"objective/{x}", math.inf) for x in ("kl", "score", "judge"))

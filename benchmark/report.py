@@ -118,8 +118,8 @@ def code_diff(baseline: Group, candidate: Group) -> str:
         return f"{(baseline if before is None else candidate).name} has no copy of its code."
     lines: list[str] = []
     for role in before | after:
-        texts = (code.get(role, "").splitlines() for code in (before, after))
-        lines += difflib.unified_diff(*texts, f"{baseline.name}: {role}", f"{candidate.name}: {role}", lineterm="")  # type: ignore[call-overload]
+        old, new = (code.get(role, "").splitlines() for code in (before, after))
+        lines += difflib.unified_diff(old, new, f"{baseline.name}: {role}", f"{candidate.name}: {role}", lineterm="")
     return "\n".join(lines) or f"{candidate.name} has the baseline's code."
 
 

@@ -1,7 +1,7 @@
 """Load groups of runs, from folders or from wandb."""
 
 import json
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 from urllib.parse import parse_qsl
@@ -52,9 +52,8 @@ def folder_runs(folder: Path) -> list[Record]:
     ):
         try:
             settings = json.loads((run / "args.json").read_bytes()) if (run / "args.json").exists() else {}
-            logs = [
-                read_log(run / f"{name}.jsonl") for name in ("metrics", "reward_metrics", "samples", "eval_metrics")
-            ]
+            names = ("metrics", "reward_metrics", "samples", "eval_metrics")
+            logs = [read_log(run / f"{name}.jsonl") for name in names]
             summary = json.loads((run / "summary.json").read_bytes()) if (run / "summary.json").exists() else None
             if not isinstance(settings, dict) or not all(isinstance(row, dict) for log in logs for row in log):
                 raise ValueError("it does not hold JSON objects")
@@ -64,8 +63,11 @@ def folder_runs(folder: Path) -> list[Record]:
             role: run / ("script.py" if role == "script" else f"code/{role}.py") for role in settings.get("code", {})
         }
         code = {role: path.read_text("utf-8", "replace") for role, path in files.items() if path.exists()}
-        record = Record(str(run), settings, summary is not None, *logs)
-        runs.append(replace(record, held_out=(summary or {}).get("after", {}), code=code))
+        updates, steps, samples, evaluations = logs
+        held_out = (summary or {}).get("after", {})
+        runs.append(
+            Record(str(run), settings, summary is not None, updates, steps, samples, evaluations, held_out, code)
+        )
     return runs
 
 
@@ -96,8 +98,8 @@ def wandb_runs(source: str) -> list[Record]:
     try:
         for run in wandb.Api().runs(path, filters):
             history = list(run.scan_history())
-            logs = [last_per_step(history, key) for key in ("objective/kl", "train_reward/minibatch/loss")]
-            record = Record(run.name, dict(run.config), run.state == "finished", *logs)
+            updates, steps = (last_per_step(history, key) for key in ("objective/kl", "train_reward/minibatch/loss"))
+            record = Record(run.name, dict(run.config), run.state == "finished", updates, steps)
             record.evaluations = last_per_step(history, "eval/kl")
             for row in record.evaluations[-1:]:
                 record.held_out = {key.removeprefix("eval/"): row[key] for key in row if key.startswith("eval/")}

@@ -135,8 +135,8 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
             command: list[Any] = [ROOT / "benchmark/speed_trl.py", output]
         else:
             variant = VARIANTS[program] + ["--compile"] * work.compile
-            start = {"plain": ["-c", PLAIN], "grpo": [ROOT / "examples/grpo.py"]}.get(program, [script.__file__])
-            command = [*start, *flags, *variant, "--output-dir", output]
+            starts: dict[str, list[Any]] = {"plain": ["-c", PLAIN], "grpo": [ROOT / "examples/grpo.py"]}
+            command = [*starts.get(program, [script.__file__]), *flags, *variant, "--output-dir", output]
         memory = run_process(command, folder / "log")
         rows = script.read_jsonl(output / "metrics.jsonl")
         seconds[program] = times = np.diff([row["elapsed/time"] for row in rows])

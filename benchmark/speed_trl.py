@@ -39,7 +39,7 @@ def grpo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: A
     """It takes text, and random tokens do not survive that, so a prompt here is the JSON of its tokens."""
 
     @torch.no_grad()
-    def score(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float]:
+    def score(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
         rows = [json.loads(prompt) + ids for prompt, ids in zip(prompts, completion_ids, strict=True)]
         batch = tokenizer.pad({"input_ids": rows}, padding_side="right", return_tensors="pt")
         return reward.to(policy.device)(**batch.to(policy.device)).logits[:, 0].tolist()

@@ -46,6 +46,7 @@ LAYOUTS = {
         [{"conversation_a": chat(ASKED, GOOD), "conversation_b": chat(ASKED, BAD), "winner": "model_a"}],
         0,
     ),
+    "winner": ([{"question": ASKED, "response_a": BAD, "response_b": GOOD, "winner": "response_b"}], 0),
     "label studio": (
         [
             {

@@ -268,6 +268,11 @@ def test_a_prompt_that_is_written_once_holds_for_the_rows_below():
     assert [prompt for prompt, *_ in read("a.csv")] == ["one", "one", "two", "two"]
 
 
+def test_a_closing_total_is_no_rating():
+    Path("a.csv").write_text("text,score\nmean,-2\nkind,3\nTotal,1\n")
+    assert read("a.csv") == [("", ["mean"], -2), ("", ["kind"], 3)]
+
+
 def test_every_book_of_a_file_is_read():
     Path("books.txt").write_text(BOOK + BOOK.replace("It was late", "It was early").replace("Then it", "Next it"))
     assert [query[:12] for query in queries("books.txt")] == [
