@@ -75,9 +75,9 @@ def make_base_model(folder: Path, tiny: bool = False) -> str:
     return str(folder)
 
 
-def matrix_rate() -> float:
+def matrix_rate(tiny: bool = False) -> float:
     """The best FLOP/s that this device reaches on a large product, in the precision of the run."""
-    size = 8192 if torch.cuda.is_available() else 1536
+    size = 128 if tiny else 8192 if torch.cuda.is_available() else 1536
     matrix, times = torch.randn(size, size, device=script.PartialState().device), []
     multiply = script.cpu_matmul if matrix.is_cpu and script.mixed_precision() == "no" else torch.matmul
     with script.autocast():
@@ -123,7 +123,7 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
     ours = common | dict(preset="paper", queries=folder / "queries.json", query_length=args.query_length, end_text=None)
     ours |= dict(start_text=None, truncate_text=None, held_out_fraction=0, eval_episodes=1, save_interval=10**6)
     flags = [word for name, value in ours.items() for word in ("--" + name.replace("_", "-"), value)]
-    rate, seconds = matrix_rate(), {}
+    rate, seconds = matrix_rate(work.tiny), {}
     print(f"Queries of {mean_length:.0f} tokens on average. Matrix rate {rate / 1e9:.0f} GFLOP/s.")
     for program in sorted(work.programs, key=lambda name: not name.startswith("trl")):
         output = folder / program

@@ -7,6 +7,7 @@ import runpy
 import shutil
 import subprocess
 import sys
+import textwrap
 from collections import Counter
 from pathlib import Path
 
@@ -86,7 +87,8 @@ def test_every_flag_is_explained_and_read(path):
             name = node.target.id
             assert isinstance(following, ast.Expr) and following.value.value, f"{name} has no help"
             # exp_name is only recorded, for reports to group by.
-            assert name == "exp_name" or re.search(rf"\b(args|given|self)\.{name}\b", text), f"{name} is never read"
+            is_read = re.search(rf'\b(args\.|given\.|self\.|getattr\(args, "){name}\b', text)
+            assert name == "exp_name" or is_read, f"{name} is never read"
 
 
 def test_every_definition_is_used():
@@ -119,3 +121,8 @@ def test_the_documented_change_applies_and_learns(tiny):
     runpy.run_path("leave_one_out.py")["main"](flags(tiny, **options))
     results = summary(Path("run"))
     assert results["after"]["score"] > results["before"]["score"] + 1
+
+
+def test_the_readme_shows_the_real_loop():
+    (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert textwrap.indent(loop, "    ") in SCRIPTS[0].read_text()

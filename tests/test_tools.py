@@ -17,9 +17,10 @@ TOOLS = [path for path in sorted(ROOT.glob("benchmark/*.py")) if '__name__ == "_
 COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scripts"]
 # Without `site`, so that an editable install of this project is not found. Each tool gets a process of its own.
 EACH = """
-import os, runpy, sys
+import gc, os, runpy, sys
 sys.path.append(sys.argv[1])
 import accelerate, matplotlib.figure, scipy.stats, transformers.modeling_layers, transformers.pytorch_utils
+gc.freeze()  # or every child spends seconds on collecting these
 for folder, target in zip(sys.argv[2::2], sys.argv[3::2]):
     if not os.fork():
         sys.path.insert(0, folder)
