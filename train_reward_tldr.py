@@ -22,6 +22,7 @@ N responses per label, H hidden size, V vocabulary size. Queries are padded on t
 
 import copy
 import csv
+import ctypes
 import functools
 import glob
 import gzip
@@ -34,6 +35,7 @@ import itertools
 import json
 import math
 import os
+import platform
 import re
 import secrets
 import shlex
@@ -2013,6 +2015,24 @@ def memory_size() -> int:
     return min(psutil.virtual_memory().total, cap) if cap > 0 else psutil.virtual_memory().total
 
 
+@contextmanager
+def keeping_freed_memory() -> Iterator[None]:
+    """glibc returns a large tensor's pages to the kernel, which must then clear them again for every gradient."""
+    if platform.libc_ver()[0] != "glibc" or PartialState().device.type != "cpu":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    trim_threshold, mmap_max = -1, -4  # their numbers in malloc.h
+    libc.mallopt(trim_threshold, -1)
+    libc.mallopt(mmap_max, 0)
+    try:
+        yield
+    finally:
+        libc.mallopt(trim_threshold, 2**26)
+        libc.mallopt(mmap_max, 2**16)
+        libc.malloc_trim(0)
+
+
 def suitable_rows(length: int) -> int:
     """A power of two that makes about 512 tokens on a CPU, or 256 for each GiB of a GPU."""
     tokens = memory_size() / 2**22 if PartialState().device.type == "cuda" else 512
@@ -3525,7 +3545,8 @@ def train(args: Args, algorithm: Callable[..., Row] | None = None) -> Row | None
         try:
             seed_torch(args.seed, "start")
             split_queries(args, inputs)
-            summary = (algorithm or experiment)(args, inputs, run)
+            with keeping_freed_memory():
+                summary = (algorithm or experiment)(args, inputs, run)
         except BaseException as error:
             run.save_last_step()
             if isinstance(error, UserError) and run.place:

@@ -2,11 +2,13 @@
 
 import json
 import os
+import platform
 import runpy
 import signal
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 from peft import PeftModel
@@ -150,6 +152,23 @@ def test_main_returns_the_summary_and_leaves_the_process_as_it_was(tiny):
     before = process()
     assert script.main(flags(tiny, threads=2, **DIRECT)) == summary(Path("run"))
     assert process() == before
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or torch.cuda.is_available(), reason="for glibc on a CPU")
+def test_freed_memory_is_kept_during_a_run_and_returned_after_it():
+    def resident_mib():
+        return psutil.Process().memory_info().rss / 2**20
+
+    def returned():
+        tensor = torch.ones(2**26)  # 256 MiB
+        with_it = resident_mib()
+        del tensor
+        return with_it - resident_mib()
+
+    with script.keeping_freed_memory():
+        assert returned() < 10
+        during = resident_mib()
+    assert resident_mib() < during - 200
 
 
 def test_supervised_training_has_embedding_dropout(tiny, monkeypatch):
