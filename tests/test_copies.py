@@ -143,6 +143,20 @@ def test_peft_by_hand_trains_only_the_adapters(tiny):
     torch.testing.assert_close(adapted.cpu()(tokens).logits, merged(tokens).logits)
 
 
+def test_state_of_ones_own_resumes(tiny, monkeypatch):
+    update = "        # 3. Update the policy and the critic.\n"
+    centre = """\
+        run.state["baseline"] = 0.5 * run.state.get("baseline", 0.0) + 0.5 * rollout.scores.mean()
+        rollout.rewards[:, -1] -= run.state["baseline"]
+"""
+    train, options = edited((update, centre)), dict(judge=f"{PLANTED}:faulty_vowels")
+    monkeypatch.setenv("FAULT_AT", "4")
+    with pytest.raises(SystemExit):
+        train(tiny, **options)
+    assert script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["baseline"] != 0
+    assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
+
+
 def test_main_returns_the_summary_and_leaves_the_process_as_it_was(tiny):
     def process():
         handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
