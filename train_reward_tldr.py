@@ -1812,11 +1812,12 @@ def probing(model: nn.Module) -> Iterator[Tensor]:
             module.training = mode
 
 
-def matches(found: Tensor, truth: Tensor, tokens: Tensor, tolerance: float = 1e-4) -> bool:
-    """Whether each real token of the probe has the vector that it has in `truth`, the unpadded text's."""
+def mismatch(found: Tensor, truth: Tensor, tokens: Tensor) -> float:
+    """The largest relative error of a real token's vector, against that in `truth`, the unpadded text's."""
     real = tokens != PAD
     expected = truth[real.cumsum(1)[real] - 1]
-    return bool(((found[real] - expected).norm(dim=-1) <= tolerance * expected.norm(dim=-1)).all())
+    errors = (found[real] - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-12)
+    return errors.nan_to_num(math.inf).max().item()
 
 
 class Body(nn.Module):
@@ -1843,11 +1844,13 @@ class Body(nn.Module):
         with probing(model) as tokens:
             truth = model(input_ids=tokens[:1]).last_hidden_state[0]
             self.width: int = truth.shape[-1]
-            if not matches(call_plainly(model, tokens).last_hidden_state, truth, tokens, tolerance=1e-2):
+            rounding = mismatch(call_plainly(model, tokens).last_hidden_state, truth, tokens)
+            if rounding > 1e-2:
                 raise UserError("its output for a token depends on padding or on later tokens")
-            self.why_plain = self.try_fast_path(tokens, truth, length or math.inf)
+            tolerance = min(1e-4 + 4 * rounding, 1e-3)  # SmolLM2 differs from itself by 1e-4 in another batch shape
+            self.why_plain = self.try_fast_path(tokens, truth, length or math.inf, tolerance)
 
-    def try_fast_path(self, tokens: Tensor, truth: Tensor, length: float) -> str:
+    def try_fast_path(self, tokens: Tensor, truth: Tensor, length: float, tolerance: float) -> str:
         """Why it does not apply, or nothing."""
         config = self.model.config
         windows = [getattr(config, name, None) for name in ("sliding_window", "window_size", "attention_chunk_size")]
@@ -1867,7 +1870,7 @@ class Body(nn.Module):
                 pieces.append(self.top(self.trunk(tokens[:, slots], window), window))
             cached = torch.cat(pieces, 1)
             whole = torch.cat([pieces[0], self(tokens, 4)], 1)
-            if matches(cached, truth, tokens) and matches(whole, truth, tokens):
+            if max(mismatch(cached, truth, tokens), mismatch(whole, truth, tokens)) <= tolerance:
                 return ""
         config._attn_implementation = "sdpa"
         return "its forward pass does more than run its blocks in turn"
@@ -1952,7 +1955,7 @@ class LanguageModel(nn.Module):
         keywords = inspect.signature(model.forward).parameters
         self.cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in keywords), "")
         with probing(model) as tokens:
-            if self.body.fast and not self.has_bare_output_layer(tokens):
+            if self.body.fast and not self.has_bare_output_layer(tokens[:1]):
                 self.body.why_plain = "it scales or caps its logits"
             if not self.cache_works(tokens):
                 self.cache_name = ""
@@ -1963,9 +1966,11 @@ class LanguageModel(nn.Module):
         def enlarge(_: nn.Module, __: Any, logits: Tensor) -> Tensor:
             return logits * (100 / logits.abs().amax(-1, keepdim=True).detach()) + logits
 
-        with self.model.get_output_embeddings().register_forward_hook(enlarge):
-            truth = self.model(input_ids=tokens[:1]).logits[0]
-            return matches(self.model.get_output_embeddings()(self.body(tokens, tokens.shape[1])), truth, tokens)
+        layer = self.model.get_output_embeddings()
+        with layer.register_forward_hook(enlarge):
+            truth = self.model(input_ids=tokens).logits[0]
+            states = self.body.model(input_ids=tokens).last_hidden_state
+            return mismatch(layer(states), truth, tokens) <= 1e-4
 
     def cache_works(self, tokens: Tensor) -> bool:
         if self.body.fast:  # which has a cache of its own; to be safe, the plain path then does without

@@ -70,6 +70,18 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
         assert found == pytest.approx(scores[-1].item(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("anywhere", "fast"), [(True, True), (False, False)])
+def test_the_fast_path_may_round_as_much_as_the_model_itself_and_no_more(models, anywhere, fast):
+    model = script.load_pretrained(AutoModelForCausalLM, str(models["llama"]))
+
+    def round_differently(_, __, states):
+        on_fast_path = model.config._attn_implementation == "rlhf"
+        return states * 1.0003 if len(states) > 1 and (anywhere or on_fast_path) else states
+
+    model.model.norm.register_forward_hook(round_differently)
+    assert script.LanguageModel(model, None, 0.7).body.fast == fast
+
+
 def test_what_cannot_work_is_refused_with_its_cause(tiny, tmp_path, capsys):
     transformers.T5Config().save_pretrained("t5")
     assert "no causal language model" in refusal(capsys, tiny, base_model="t5")
