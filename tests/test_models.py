@@ -89,7 +89,7 @@ def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, fami
     policy, tokens = load_plain(folder / "policy"), real(episodes.tokens[0])
     expected = (policy(tokens).logits[:, -7:-1] / 0.7).log_softmax(-1)
     torch.testing.assert_close(trained.policy(tokens, 6)[1], expected)
-    assert policy.generate(tokens).shape[1] == tokens.shape[1] + 6
+    assert policy.generate(tokens, min_new_tokens=6).shape[1] == tokens.shape[1] + 6  # or it may draw end-of-text
 
 
 @pytest.mark.parametrize("family", FAMILIES[:3])
