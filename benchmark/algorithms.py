@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed
 
-from intervals import mean_interval
+from intervals import mean_interval, plus_minus
 
 # RLOO's and GRPO's own KL coefficients would take them far beyond the KL that the others reach.
 ALGORITHMS = {
@@ -48,7 +48,7 @@ def draw(output_dir: Path) -> None:
         axes.plot(kl, judge, color=f"C{index}", label=name)
         ends = {x: [run.held_out[x] for run in runs] for x in ("judge", "judge_positive", "kl", "distinct_bigrams")}
         axes.plot(ends["kl"], ends["judge"], "o", color=f"C{index}", markerfacecolor="white")
-        print(f"{name:12}" + "".join("{:9.2f} ± {:4.2f}".format(*mean_interval(values)) for values in ends.values()))
+        print(f"{name:12}" + "".join(plus_minus(*mean_interval(values)).rjust(16) for values in ends.values()))
     axes.legend(title="lines: training, mean of seeds\ncircles: each seed, held out", alignment="left")
     figure.savefig(output_dir / "algorithms.png")
     print(f"Figure: {output_dir / 'algorithms.png'}")

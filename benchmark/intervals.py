@@ -13,6 +13,11 @@ def mean_interval(values: Sequence[float]) -> tuple[float, float]:
     return float(np.mean(values)), float(stats.t.ppf(0.975, len(values) - 1) * stats.sem(values))
 
 
+def plus_minus(centre: float, half_width: float, form: str = "z.2f", width_form: str = "") -> str:
+    """Without an interval where there is none."""
+    return f"{centre:{form}}" + ("" if math.isnan(half_width) else f" ± {half_width:{width_form or form}}")
+
+
 def difference_interval(baseline: Sequence[float], candidate: Sequence[float]) -> tuple[float, float]:
     """Welch's interval for the candidate's mean less the baseline's."""
     difference = float(np.mean(candidate) - np.mean(baseline))

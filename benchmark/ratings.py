@@ -17,7 +17,7 @@ from scipy.sparse.linalg import lsqr
 
 import train_policy_sentiment
 import train_reward_sentiment as script
-from intervals import mean_interval
+from intervals import mean_interval, plus_minus
 
 JUDGE_SHARE = 0.25
 # A text may have 6 + 58 tokens.
@@ -121,9 +121,8 @@ def ratings(source: str, output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3)
     print(f"\n{'held out':26}" + "".join(f"{f'seed {seed}':>9}" for seed in seeds) + "   mean, 95% interval")
     for name in rows[0]:
         values = [row[name] for row in rows]
-        print(
-            f"{name:26}" + "".join(f"{x:z9.3f}" for x in values) + "   {:z.3f} ± {:.3f}".format(*mean_interval(values))
-        )
+        mean = plus_minus(*mean_interval(values), "z.3f")
+        print(f"{name:26}" + "".join(f"{x:z9.3f}" for x in values) + f"   {mean}")
     print(f"Correlation of a bag of words: {words:.3f}. Of the judge, on its own ratings: {judge['correlation']:.3f}.")
     print(f"Samples: {output_dir / 'policy/seed*/samples.jsonl'}")
 

@@ -21,7 +21,7 @@ if not __package__:
     import checkout  # noqa: F401
 
 from rlhf_tools.checkout import UserError, run_tool
-from rlhf_tools.intervals import mean_interval
+from rlhf_tools.intervals import mean_interval, plus_minus
 from rlhf_tools.run_records import Group, Record, load_group
 from rlhf_tools.verdict import caveats, common_scale, judge, setting_values, smoothed
 
@@ -91,7 +91,7 @@ def final_values(groups: list[Group], metrics: list[str]) -> Table:
     def cell(group: Group, metric: str) -> str:
         curves = [list(series(run, metric).values()) for run in group.finished]
         finals = [float(np.mean(curve[-max(1, len(curve) // 5) :])) for curve in curves if curve]
-        return "{:.3g} ± {:.2g}".format(*mean_interval(finals)).removesuffix(" ± nan") if finals else ""
+        return plus_minus(*mean_interval(finals), ".3g", ".2g") if finals else ""
 
     return [
         ["metric", *(g.name for g in groups)],
@@ -104,7 +104,7 @@ def held_out_values(groups: list[Group]) -> Table:
 
     def cell(group: Group, name: str) -> str:
         values = [run.held_out[name] for run in group.finished if name in run.held_out]
-        return "{:.3g} ± {:.2g}".format(*mean_interval(values)).removesuffix(" ± nan") if values else ""
+        return plus_minus(*mean_interval(values), ".3g", ".2g") if values else ""
 
     found = dict.fromkeys(name for group in groups for run in group.finished for name in run.held_out)
     names = sorted(found, key=lambda name: not name.startswith("judge"))

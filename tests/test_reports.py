@@ -21,7 +21,7 @@ import report
 import sweep
 import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, flags, train, write_rows
-from intervals import difference_interval
+from intervals import difference_interval, mean_interval, plus_minus
 from run_records import Group, Record, load_group
 from verdict import caveats, judge
 
@@ -114,6 +114,11 @@ def test_a_worse_candidate_exits_with_1_after_writing_the_report():
     assert "&lt;script&gt;x" in page and "<script" not in page and "http" not in page.split("base64")[0]
     assert text.startswith("**worse**") and '| lr | 1 | "a\\|b" |' in text
     assert Path("out/report.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_one_observation_is_shown_without_an_interval():
+    assert plus_minus(*mean_interval([0.5])) == "0.50"
+    assert plus_minus(*mean_interval([1, 2, 3])) == "2.00 ± 2.48"
 
 
 def test_a_real_run_and_the_committed_baseline_load(tiny):
