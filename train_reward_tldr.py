@@ -10,6 +10,7 @@ The method comes first, in the paper's order. The appendix is machinery, which t
     micro_batches, accumulate     this process's share of a batch, a few rows at a time
     prepare, adam_step            accelerate's DDP and mixed precision; an optimizer step on the summed gradient
     RewardTraining, Training      a loop's bookkeeping: resuming, metrics, held-out evaluation, checkpoints
+    run.kept                      a dict for values of your own that must survive --resume
 
 Departures from OpenAI's lm-human-preferences:
 - A share of the queries, with their labels, is held out for evaluation.
@@ -1538,9 +1539,9 @@ class CpuProduct(torch.autograd.Function):
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, transpose: bool) -> Tensor:
         ctx.save_for_backward(inputs, weight)
         ctx.transpose = transpose
-        if prefers_onednn() or not transpose or len(inputs) > 32:
+        if prefers_onednn() or not transpose or (len(inputs) > 32 and len(weight) < 2**14):
             return cpu_matmul(inputs, weight.T if transpose else weight)
-        # With few rows, MKL is faster on some CPUs with the weight on the left, in pieces that fit the cache.
+        # For few rows or a whole vocabulary, MKL is faster on some CPUs with the weight on the left, in small pieces.
         return torch.cat([(piece @ inputs.T).T for piece in weight.split(2048)], 1)
 
     @staticmethod
@@ -1920,11 +1921,15 @@ class Body(nn.Module):
         ):
             return self.top(trunk, layout)[:, -last:]
 
+    def is_group(self, prompts: Tensor, trunk: Tensor | None) -> bool:
+        """Whether the rows have the same prompt, as in GRPO, so that one pass over it will do."""
+        may_share = self.fast and trunk is None and prompts.is_cpu and len(prompts) > 1
+        return may_share and bool((prompts == prompts[0]).all() and (prompts != PAD).any())
+
     def predicting(self, tokens: Tensor, length: int, trunk: Tensor | None = None) -> Tensor:
         """The (B, R, H) states that predict the last `length` tokens."""
         prompts, responses = tokens[:, :-length], tokens[:, -length:-1]
-        may_share = self.fast and trunk is None and tokens.is_cpu and min(len(tokens), length) > 1
-        if may_share and (prompts == prompts[0]).all():  # a group, as in GRPO, needs one pass over its prompt
+        if length > 1 and self.is_group(prompts, trunk):
             row = torch.cat([prompts[0], responses.flatten()])[None]
             states = self(row, 1 + responses.numel(), branches=branches_of(row, prompts.shape[1], length - 1))[0]
             return torch.cat([states[:1].expand(len(tokens), 1, -1), states[1:].unflatten(0, responses.shape)], 1)
@@ -1934,6 +1939,9 @@ class Body(nn.Module):
         """(B, N, H) the state at each response's last token. A row is a query, then `count` responses of `length`."""
         start = tokens.shape[1] - count * length
         responses = tokens[:, start:].unflatten(1, (count, length))  # (B, N, R)
+        if count == 1 and self.is_group(tokens[:, :start], trunk):
+            row = torch.cat([tokens[0, :start], responses.flatten()])[None]
+            return self.last_states(row, len(tokens), length).transpose(0, 1)
         if self.fast:  # the responses share one pass over their query
             hidden = self(tokens, count * length, trunk, branches_of(tokens, start, length))
         else:
@@ -2111,6 +2119,10 @@ def rows_to_keep(token: Tensor, eos: int | None) -> Tensor | None:
     return None if going.all() else going.nonzero()[:, 0]
 
 
+def cache_rows(cache: dict[int, list[Tensor]], rows: Tensor) -> dict[int, list[Tensor]]:
+    return {layer: [store[rows] for store in stores] for layer, stores in cache.items()}
+
+
 def decode(
     model: LanguageModel, tokens: Tensor, uniforms: Tensor, compiled: bool, eos: int | None = None
 ) -> list[Tensor]:
@@ -2124,11 +2136,17 @@ def decode(
     step, cache = compiled_decoder(model, tokens.shape) if compiled else (decode_step, {})
     layout = make_layout(tokens)
     slots = torch.arange(tokens.shape[1], device=tokens.device)
-
-    window = layout.window(slots[:start], cache)
-    trunks[:, :start] = trunk = model.body.trunk(tokens[:, :start], window)
-    hidden = model.body.top(trunk, window)[:, -1:].clone(memory_format=torch.contiguous_format)
     live = torch.arange(count, device=tokens.device)
+
+    # Equal prompts, as in a group or a label, are read once. A compiled step's cache has to keep its shape.
+    distinct, source = (tokens, live) if compiled else tokens.unique_consecutive(dim=0, return_inverse=True)
+    window = make_layout(distinct).window(slots[:start], cache)
+    trunk = model.body.trunk(distinct[:, :start], window)
+    trunks[:, :start] = trunk[source]
+    hidden = model.body.top(trunk, window)[source, -1:].clone(memory_format=torch.contiguous_format)
+    if len(distinct) < count:
+        cache = cache_rows(cache, source)
+
     for t, slot in enumerate(slots[start:].split(1)):
         states[live, t] = hidden[:, 0].float()
         token, logprob, trunk, hidden = step(model, hidden, uniforms[live, t], layout.window(slot, cache))
@@ -2142,7 +2160,7 @@ def decode(
                 break
             live, hidden = live[kept], hidden[kept]
             layout = Layout(layout.positions[kept], layout.mask[kept], layout.real[kept])
-            cache = {layer: [store[kept] for store in stores] for layer, stores in cache.items()}
+            cache = cache_rows(cache, kept)
     return [responses, logprobs, states, trunks]
 
 
@@ -2769,13 +2787,15 @@ class Run:
         self.place = ""  # for error messages
         self.unsaved: Row | None = None  # the state after the last finished step, if no checkpoint has it
         self.lock = filelock.FileLock(self.folder / ".lock")
-        self.state: Row = {}
+        self.state: Row = {}  # the machinery's
         try:
             on_main(lambda: self.state.update(self.open(digests)))
         except BaseException:
             self.close()
             raise
         self.state = share_tensors(self.state)
+        # For a copy of this script: values of its own, under any name, that checkpoints hold.
+        self.kept: Row = accelerate.utils.send_to_device(self.state.pop("kept", {}), PartialState().device)
         if "scaler" in self.state:
             accelerator().scaler.load_state_dict(self.state["scaler"])
 
@@ -2877,7 +2897,8 @@ class Run:
         """The state as it stands. It refers to the weights, so it is good until the next optimizer step."""
         sizes = {path.name: path.stat().st_size for path in self.folder.glob("*.jsonl")}
         scaler = {"scaler": accelerator().scaler.state_dict()} if mixed_precision() == "fp16" else {}
-        return self.state | scaler | {"log_sizes": sizes, "rounds": copy.deepcopy(self.state["rounds"])}
+        changing = copy.deepcopy({"rounds": self.state["rounds"], "kept": self.kept})
+        return self.state | scaler | changing | {"log_sizes": sizes}
 
     def save_checkpoint(self, snapshot: Row | None = None) -> None:
         number = self.state["saves"] + 1

@@ -143,17 +143,22 @@ def test_peft_by_hand_trains_only_the_adapters(tiny):
     torch.testing.assert_close(adapted.cpu()(tokens).logits, merged(tokens).logits)
 
 
-def test_state_of_ones_own_resumes(tiny, monkeypatch):
-    update = "        # 3. Update the policy and the critic.\n"
-    centre = """\
-        run.state["baseline"] = 0.5 * run.state.get("baseline", 0.0) + 0.5 * rollout.scores.mean()
-        rollout.rewards[:, -1] -= run.state["baseline"]
+def test_kept_values_resume_under_any_name_also_if_changed_in_place(tiny, monkeypatch):
+    scoring = "        # 2. Score the responses, and charge for their KL from the reference.\n"
+    note = """\
+        run.kept.setdefault("rounds", []).append(update)
+        run.kept.setdefault("best", episodes.logprobs.new_zeros(())).add_(episodes.logprobs.mean())
 """
-    train, options = edited((update, centre)), dict(judge=f"{PLANTED}:faulty_vowels")
-    monkeypatch.setenv("FAULT_AT", "4")
+    update = "        # 3. Update the policy and the critic.\n"
+    use = '        rollout.rewards[:, -1] -= run.kept["best"] / len(run.kept["rounds"])\n'
+    train = edited((scoring, note + scoring), (update, use + update))
+    options = dict(judge=f"{PLANTED}:faulty_vowels", eval_interval=1, save_interval=100)
+    monkeypatch.setenv("FAULT", "nan")
+    monkeypatch.setenv("FAULT_AT", "5")  # in an update, after `note` has run
     with pytest.raises(SystemExit):
         train(tiny, **options)
-    assert script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["baseline"] != 0
+    saved = script.read_checkpoint(max(Path("run/checkpoints").iterdir()))
+    assert saved["kept"]["rounds"] == list(range(saved["ppo"]["step"])) != []
     assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
 
 

@@ -109,6 +109,29 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     torch.testing.assert_close(*(gradients_of(model, loss) for loss in losses))
 
 
+@pytest.mark.parametrize("layers", [None, 1])
+@pytest.mark.parametrize("family", FAMILIES[:3])
+def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models, family, layers):
+    args, inputs = load(models[family], trainable_layers=layers, micro_batch_size=3)
+    scorer = script.RewardModel(inputs.base.body, script.rng(0, "head"))
+    queries = [[1, 2, 3, 4, 5]] * 3 + [[6, 7]] * 3
+    _, uniforms = script.draw(1, "test", range(6), queries, args.response_length)
+
+    def sample_and_score(rows):
+        episodes = script.sample(args, inputs.codec, inputs.base, queries[rows], uniforms[rows])
+        with torch.no_grad():
+            scores = script.score(args, inputs.codec, scorer, episodes, episodes.responses)
+        return episodes.responses, episodes.logprobs, scores
+
+    alone = [torch.cat(parts) for parts in zip(*(sample_and_score(slice(i, i + 1)) for i in range(6)), strict=True)]
+    shapes = []
+    inputs.base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    torch.testing.assert_close(list(sample_and_score(slice(6))), alone)
+    assert shapes[0] == (2, 5)
+    if layers is None and scorer.gain.is_cpu:
+        assert shapes[-2:] == [(1, 5 + 3 * 6), (1, 2 + 3 * 6)]
+
+
 @pytest.mark.parametrize("one_prompt", [False, True])
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_gradients_equal_those_of_plain_transformers(models, family, one_prompt):
