@@ -271,7 +271,7 @@ def evaluate(
     print(f"\n{episodes} episodes on {len(set(map(tuple, queries)))} held-out queries, with 95% intervals")
     print(" " * 20 + "".join(f"{system:>18}" for system in results))
     for key in dict.fromkeys(key for result in results.values() for key in result):
-        cells = (plus_minus(*found[key]) if key in found else "" for found in results.values())
+        cells = (plus_minus(found[key][0], found[key][1]) if key in found else "" for found in results.values())
         print(f"{key:20}" + "".join(f"{cell:>18}" for cell in cells))
     folder = Path(target) if Path(target).is_dir() else Path()
     output = output or folder / f"evaluation-{args.task}-{time.strftime('%Y%m%d-%H%M%S')}.json"
