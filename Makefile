@@ -23,8 +23,7 @@ test: $(VENV)/.installed
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	mkdir -p .mypy_cache/path && ln -sfn ../../benchmark .mypy_cache/path/rlhf_tools  # its name once installed
-	MYPYPATH=.mypy_cache/path $(BIN)/mypy
+	$(BIN)/mypy
 
 # Copy a change in one script to the other three.
 FROM ?= train_policy_sentiment.py
@@ -34,5 +33,5 @@ sync: $(VENV)/.installed
 # The original benchmark: four tasks by ten seeds. SWEEP takes more flags, such as --dry-run or --slurm-partition gpu.
 PAPER = --seeds 1 2 3 4 5 6 7 8 9 10 --flags="--preset paper --track" $(SWEEP)
 paper-sweep: $(VENV)/.installed
-	$(BIN)/python benchmark/sweep.py train_policy_sentiment.py runs/paper --tasks sentiment descriptiveness $(PAPER)
-	$(BIN)/python benchmark/sweep.py train_policy_tldr.py runs/paper --tasks tldr cnndm $(PAPER)
+	$(BIN)/rlhf-sweep train_policy_sentiment.py runs/paper --tasks sentiment descriptiveness $(PAPER)
+	$(BIN)/rlhf-sweep train_policy_tldr.py runs/paper --tasks tldr cnndm $(PAPER)

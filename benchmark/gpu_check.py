@@ -12,21 +12,23 @@ from importlib.metadata import version
 from typing import Literal
 
 import torch
-from checkout import ROOT, UserError, run_tool
 
+from checkout import ROOT, UserError, run_tool
 from speed import Workload, measure
 
 Precision = Literal["fp32", "bf16", "fp16"]
-TEST_FILES = ["tests/test_parity.py", "tests/test_models.py", "tests/test_training.py"]
+TEST_FILES = [f"tests/test_{name}.py" for name in ("parity", "models", "training", "gpus")]
 # The others are chosen by their precision's name. test_queries needs GPT-2's tokenizer from the Hub.
 SELECTIONS = {"fp32": "(test_parity or test_models or nothing_moves) and not (bf16 or fp16 or test_queries)"}
+SELECTIONS["tf32"] = "test_gpus"  # the scripts' default, on one GPU and, where there are two, on both
 
 
 def run_tests(precision: str, only: str) -> str:
     """pytest's counts, such as "12 passed"."""
-    selection = SELECTIONS.get(precision, precision) + (f" and ({only})" if only else "")
+    selection = f"({SELECTIONS.get(precision, precision)})" + (f" and ({only})" if only else "")
     command = [sys.executable, "-m", "pytest", "--quiet", *TEST_FILES, "-k", selection]
     environment = os.environ | {"HF_HUB_OFFLINE": "1", "ACCELERATE_MIXED_PRECISION": "no"}  # each test sets its own
+    environment["TEST_TF32"] = "1" if precision == "tf32" else ""
     result = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     if result.returncode:
         print(result.stdout[-3000:], result.stderr[-3000:])
@@ -70,6 +72,8 @@ def gpu_check(
     compiled_in = "bf16" if "bf16" in precisions else precisions[0]
     for precision in precisions:
         outcome = run_tests(precision, tests)
+        if precision == "fp32":
+            outcome += f"; with TF32, as timed: {run_tests('tf32', '')}"
         for compiled in (False, True) if compile and precision == compiled_in else (False,):
             work = Workload(programs=("ours",), batch_size=batch_size, random_weights=True, compile=compiled, tiny=tiny)
             work.bf16 = precision == "bf16"

@@ -11,8 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from checkout import ROOT, UserError, run_tool, split_flags
-
-from run_records import read_log
+from rlhf_tools.run_records import read_log
 
 
 def results(folder: Path) -> dict[str, Any]:

@@ -11,13 +11,14 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from checkout import UserError, run_tool, split_flags
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 import train_policy_sentiment
 import train_reward_sentiment as script
-from intervals import mean_interval, plus_minus
+from checkout import UserError, run_tool, split_flags
+from rlhf_tools.extras import files
+from rlhf_tools.intervals import mean_interval, plus_minus
 
 JUDGE_SHARE = 0.25
 # A text may have 6 + 58 tokens.
@@ -32,7 +33,7 @@ def split_ratings(source: str, folder: Path) -> None:
     """By a hash of the text, into the judge's and the reward model's. A constant query is dropped."""
     parts: dict[str, list[str]] = {"judge": [], "reward": []}
     with script.blame(source):
-        for where, row in script.read_rows(source):
+        for where, row in files.read(source, False, None):
             if "score" not in row or not row.keys() & {"sample", "text"}:
                 raise UserError(f"{where} needs the fields text and score")
             text = str(row.get("sample", row.get("text"))).strip()
@@ -94,7 +95,7 @@ def baseline(folder: Path, flags: str) -> float:
     """On the very texts that the reward model is trained and tested on."""
     args = script.parse_args(fit_flags(folder, "reward", flags))
     codec = script.load_codec(args)
-    labels = script.read_labels(args, codec, script.read_rows(str(args.labels)))
+    labels = script.read_labels(args, codec, script.source_rows(args, str(args.labels)))
     return bag_of_words(
         *([(codec.decode(x.responses[0]), x.target) for x in side] for side in (labels.trained, labels.held_out))
     )

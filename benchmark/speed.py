@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -19,17 +20,17 @@ import numpy as np
 import torch
 import transformers
 import tyro
-from checkout import ROOT, UserError, run_tool
 from tokenizers import Tokenizer, models
 
 import train_policy_sentiment as script
+from checkout import ROOT, UserError, run_tool
+from rlhf_tools.extras.layers import cpu_matmul
 
 Program = Literal["ours", "trl", "separate-critic", "top-2", "plain", "lora", "grpo", "trl-lora", "trl-grpo"]
 VARIANTS = {"ours": [], "separate-critic": ["--separate-critic"], "top-2": ["--trainable-layers", "2"], "plain": []}
 VARIANTS |= {"lora": ["--lora-rank", "8"], "grpo": ["--group-size", "8", "--kl-coef", "0.04"]}
-# GPT-2 passes the check for the fast path, so the plain one has to be forced.
-PLAIN = f"import sys; sys.path.insert(0, {str(ROOT)!r}); import train_policy_sentiment as script; "
-PLAIN += "script.Body.try_fast_path = lambda *_: 'it is being timed'; script.main()"
+# `plain` is the script as it runs alone: a name that sys.modules maps to None cannot be imported.
+PLAIN = f"import runpy, sys; sys.modules['rlhf_tools'] = None; runpy.run_path({script.__file__!r}, run_name='__main__')"
 # Shortest, commonest and longest query (43 and 317 tokens on average), and the response length.
 SHAPES = {"sentiment": (1, 64, 64, 24), "tldr": (100, 350, 500, 75)}
 
@@ -75,16 +76,22 @@ def make_base_model(folder: Path, tiny: bool = False) -> str:
     return str(folder)
 
 
+def clock() -> float:
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
 def matrix_rate(tiny: bool = False) -> float:
     """The best FLOP/s that this device reaches on a large product, in the precision of the run."""
     size = 128 if tiny else 8192 if torch.cuda.is_available() else 1536
     matrix, times = torch.randn(size, size, device=script.PartialState().device), []
-    multiply = script.cpu_matmul if matrix.is_cpu and script.mixed_precision() == "no" else torch.matmul
+    multiply = cpu_matmul if matrix.is_cpu and script.mixed_precision() == "no" else torch.matmul
     with script.autocast():
         for _ in range(20):
-            started = script.clock()
+            started = clock()
             multiply(matrix, matrix)
-            times.append(script.clock() - started)
+            times.append(clock() - started)
     return 2 * size**3 / min(times)
 
 
@@ -134,7 +141,7 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
             (output / "job.json").write_text(json.dumps(job))
             command: list[Any] = [ROOT / "benchmark/speed_trl.py", output]
         else:
-            variant = VARIANTS[program] + ["--compile"] * work.compile
+            variant = VARIANTS[program] + ["--compile"] * work.compile + ["--threads", str(torch.get_num_threads())]
             starts: dict[str, list[Any]] = {"plain": ["-c", PLAIN], "grpo": [ROOT / "examples/grpo.py"]}
             command = [*starts.get(program, [script.__file__]), *flags, *variant, "--output-dir", output]
         memory = run_process(command, folder / "log")
@@ -171,9 +178,9 @@ def time_reward(work: Workload, args: script.Args, inputs: script.Inputs) -> Non
     optimizer, seconds = script.make_adam(model), []
     for _ in range(work.updates + 1):
         for batch in separate, shared:
-            started = script.clock()
+            started = clock()
             script.reward_step(args, model, optimizer, batch, 1e-6)
-            seconds.append(script.clock() - started)
+            seconds.append(clock() - started)
     slow, fast = np.array(seconds[2::2]), np.array(seconds[3::2])
     print(f"separate passes {work.batch_size / slow.mean():.3f} labels/s")
     print(f"shared query    {work.batch_size / fast.mean():.3f} labels/s{ratio(slow, fast, 'as fast')}")

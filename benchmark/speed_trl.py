@@ -1,23 +1,23 @@
 """TRL's side of speed.py: runs FOLDER/job.json and writes the clock after each update to FOLDER/metrics.jsonl."""
 
 import json
-import sys
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
+import tyro
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, TrainerCallback
-from trl import GRPOConfig, GRPOTrainer
-from trl.experimental.ppo import PPOConfig, PPOTrainer
 
 Job = dict[str, Any]
 GROUP_SIZE = 8
 
 
 def ppo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: Any) -> Any:
+    from trl.experimental.ppo import PPOConfig, PPOTrainer
+
     lora = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear") if job.get("program") == "trl-lora" else None
     reference = None if lora else AutoModelForCausalLM.from_pretrained(job["base_model"])
     value = AutoModelForSequenceClassification.from_pretrained(job["reward"])
@@ -37,6 +37,7 @@ def ppo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: An
 
 def grpo_trainer(job: Job, settings: Job, tokenizer: Any, policy: Any, reward: Any) -> Any:
     """It takes text, and random tokens do not survive that, so a prompt here is the JSON of its tokens."""
+    from trl import GRPOConfig, GRPOTrainer
 
     @torch.no_grad()
     def score(prompts: list[str], completion_ids: list[list[int]], **_: Any) -> list[float | None]:
@@ -105,5 +106,10 @@ def main(folder: Path) -> None:
     trainer.train()
 
 
+def from_command_line(folder: Path, /) -> None:
+    """Run FOLDER/job.json with TRL, which the `trl` extra installs."""
+    main(folder)
+
+
 if __name__ == "__main__":
-    main(Path(sys.argv[1]))
+    tyro.cli(from_command_line)

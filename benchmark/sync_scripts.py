@@ -2,8 +2,8 @@
 
     python benchmark/sync_scripts.py train_policy_sentiment.py
 
-The appendix is copied whole. Above it, every definition and every field of Args that another script also has is
-overwritten there, and new helpers and imports come along. `tests/test_scripts.py` fails while the scripts differ.
+Every definition and every field of Args that another script also has is overwritten there. New helpers and imports come
+along, and what is no longer used goes. `tests/test_scripts.py` fails while the scripts differ.
 """
 
 import ast
@@ -22,7 +22,7 @@ TASK_SPECIFIC = {
     *("BUILT_IN_JUDGES", "clean_text", "fit_query"),
 }
 # These differ between the reward and policy scripts, but not between the tasks.
-STAGE_SPECIFIC = {"Args", "default_args", "experiment"}
+STAGE_SPECIFIC = {"Args", "default_args", "experiment", "STAGE", "SOURCES", "load_inputs", "check_args"}
 APPENDIX = "\n# --- Appendix ---"
 
 
@@ -55,8 +55,25 @@ def settings(text: str) -> dict[str, str]:
 
 def parts(text: str) -> dict[str, str]:
     """What is compared and copied, in the order of the file."""
-    paper, marker, appendix = text.partition(APPENDIX)
-    return settings(paper) | definitions(paper) | {"the appendix": marker[1:] + appendix.rstrip()}
+    return settings(text) | definitions(text)
+
+
+def names_in(definition: str) -> list[str]:
+    """Those that it uses, also in quoted annotations."""
+    nodes = list(ast.walk(ast.parse(definition)))
+    quoted = [node.value for node in nodes if isinstance(node, ast.Constant) and isinstance(node.value, str)]
+    annotations = [text.split()[0] for text in quoted if re.fullmatch(r"[A-Z]\w+( \| None)?", text)]
+    return [node.id for node in nodes if isinstance(node, ast.Name)] + annotations
+
+
+def unused(text: str) -> list[str]:
+    """The definitions that `main` cannot reach."""
+    available, reached, waiting = definitions(text), set(), ["main"]
+    while waiting:
+        if (name := waiting.pop()) in available and name not in reached:
+            reached.add(name)
+            waiting += names_in(available[name])
+    return [name for name in available if name not in reached]
 
 
 def imports(text: str) -> str:
@@ -81,7 +98,7 @@ def same_order(source: Path, target: Path) -> bool:
 def with_helpers(name: str, available: dict[str, str], present: set[str]) -> str:
     """A definition, after those that it uses and the target lacks."""
     present.add(name)
-    used = [node.id for node in ast.walk(ast.parse(available[name])) if isinstance(node, ast.Name)]
+    used = names_in(available[name])
     helpers = [with_helpers(word, available, present) for word in used if word in available and word not in present]
     return "\n\n\n".join([*helpers, available[name]])
 
@@ -100,6 +117,8 @@ def sync(source: Path, /) -> None:
                 before, after = re.split(f"(?m)^{re.escape(theirs[name])}$", text, maxsplit=1)
                 is_definition = name.isidentifier()
                 text = before + (with_helpers(name, ours, present) if is_definition else ours[name]) + after
+            for name in unused(text):
+                text = text.replace(f"\n{definitions(text)[name]}\n", "\n", 1)
             target.write_text(text.replace(imports(text), f"{imports(text)}\n{imports(source.read_text())}", 1))
             # The first pass merges the two lists of imports, the second drops the unused ones.
             for command in "check --fix-only --select I", "check --fix-only --select F401", "format":

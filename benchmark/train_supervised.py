@@ -3,15 +3,17 @@
 python benchmark/train_supervised.py posts.jsonl runs/supervised --task tldr
 """
 
+import hashlib
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from checkout import run_tool
+import transformers
 
 import train_policy_tldr as script
+from checkout import run_tool
 from train_policy_tldr import PAD, UserError, blame
 
 Example = tuple[list[int], list[int]]  # the tokens that are given, and those to predict
@@ -20,9 +22,11 @@ Example = tuple[list[int], list[int]]  # the tokens that are given, and those to
 def read_examples(args: script.Args, codec: script.Codec, source: str) -> list[Example]:
     """Posts that PPO and evaluate.py hold out are left out here too."""
     pairs, text = [], []
-    for where, row in script.read_rows(source, plain_text=True):
+    rows = script.split_books(args, script.source_rows(args, source, prose=True))
+    for where, given in script.own_rows(args, codec, rows, hashlib.sha256(), labelled=False):
         with blame(where):
-            post = script.standard_layout(row)["query"] or ""
+            row = {name.lower(): value for name, value in given.items()}
+            post = next((row[name] for name in script.QUERY_FIELDS if row.get(name)), "")
             summary = next((row[name] for name in ("summary", "highlights", "completion") if name in row), None)
             if summary is None:
                 text += codec.encode(post + "\n")
@@ -69,7 +73,7 @@ def train_supervised(
     """Train on SOURCE, a file, URL or Hub data set, on one process. The flags are those of train_policy_tldr.py."""
     settings: dict[str, Any] = {name: value for name, value in locals().items() if hasattr(script.Args, name)}
     args = replace(script.default_args(task, "small"), **settings)
-    script.check_common_args(args)
+    script.check_args(args)
     if output_dir.exists():
         raise UserError(f"{output_dir} already exists.")
     with blame(f"cannot write to {output_dir}"):
@@ -81,7 +85,7 @@ def train_supervised(
         if not (examples := read_examples(args, codec, source)):
             raise UserError("it has no usable text")
     with blame(f"cannot load --base-model {base_model}"):
-        pretrained = script.load_pretrained(script.AutoModelForCausalLM, base_model)
+        pretrained = script.load_pretrained(transformers.AutoModelForCausalLM, base_model)
         model = script.LanguageModel(pretrained, trainable_layers, 1.0)
     model.train()  # the model's own dropout, 0.1 in GPT-2 as in the paper
     optimizer, losses = script.make_adam(model), []

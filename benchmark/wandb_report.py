@@ -1,34 +1,8 @@
-"""report.py's panels as a wandb report."""
+"""The released path of rlhf_tools/wandb_report.py."""
 
-from typing import Any
+import sys
 
-import wandb
-import wandb_workspaces.reports.v2 as wr
+import checkout  # noqa: F401
+from rlhf_tools import wandb_report
 
-if not __package__:
-    import checkout  # noqa: F401
-
-from rlhf_tools.checkout import UserError
-from rlhf_tools.run_records import Group
-
-
-def publish(path: str, groups: list[Group], metrics: list[str], against_kl: list[str], summary: str) -> str:
-    entity, _, project = path.partition("/")
-    if not entity or not project:
-        raise UserError("--wandb-report takes ENTITY/PROJECT.")
-    # A run's run_id is in its config, so the same filter finds runs that were given as folders.
-    runsets = [
-        wr.Runset(name=group.name, filters=f"Config('run_id') in {[run.settings['run_id'] for run in group.finished]}")
-        for group in groups
-    ]
-    axes = [("global_step" if name.startswith("train_reward/") else "elapsed/episodes", name) for name in metrics]
-    panels = [
-        wr.LinePlot(title=y, x=x, y=[y], aggregate=True, groupby_aggfunc="mean", groupby_rangefunc="stderr")
-        for x, y in axes
-    ]
-    panels += [wr.LinePlot(title=f"{name} against KL", x="objective/kl", y=[name]) for name in against_kl]
-    blocks: list[Any] = [wr.MarkdownBlock(summary), wr.PanelGrid(runsets=runsets, panels=list(panels))]
-    try:
-        return wr.Report(entity=entity, project=project, title="Regression report", blocks=blocks).save().url
-    except (wandb.Error, OSError) as error:
-        raise UserError(f"the report is on disk, but wandb refused it: {error}") from error
+sys.modules[__name__] = wandb_report

@@ -11,12 +11,12 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the script, where it is not installed
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a clone that has not been installed
 
 import train_policy_sentiment as script
 
@@ -29,7 +29,7 @@ class Args(script.Args):
     """N, in the last update and in the evaluation."""
     total_episodes: script.Count = 160
     """Responses to keep, over all updates."""
-    exp_name: Annotated[str, script.FREE] = Path(__file__).stem
+    exp_name: str = Path(__file__).stem
     """The name under which reports group this run."""
 
 
@@ -57,10 +57,15 @@ def best_of_n(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     plain = script.make_models(args, inputs, inputs.reward or script.reward_stage(args, inputs, run))
     models = BestOfN(**vars(plain), n=args.samples, base=inputs.base)
     training = script.start_training(args, inputs, run, models)
-    for update in training.updates():
+    for update in training.remaining():
+        if args.eval_interval and update % args.eval_interval == 0:
+            training.evaluate()
+        metrics = script.retrain_if_due(args, inputs, run, models, update)
+        training.start_update()
         n = round(args.samples ** (update / max(1, args.updates - 1)))
         queries, uniforms = script.draw_batch(args, inputs.queries, update)
-        training.record(replace(models, n=n).respond(args, inputs.codec, queries, uniforms), steps=[])
+        training.log(replace(models, n=n).respond(args, inputs.codec, queries, uniforms), [], metrics)
+        training.checkpoint()
     return script.save_and_evaluate(args, inputs, run, models)
 
 

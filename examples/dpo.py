@@ -9,12 +9,12 @@ curves, so that reports can compare the run with PPO's. Its score is that of --r
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the script, where it is not installed
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a clone that has not been installed
 
 import train_policy_sentiment as script
 
@@ -27,7 +27,7 @@ class Args(script.Args):
 
     beta: script.Positive = 0.1
     """The weight of the KL in the objective whose optimum DPO fits."""
-    exp_name: Annotated[str, script.FREE] = Path(__file__).stem
+    exp_name: str = Path(__file__).stem
     """The name under which reports group this run."""
 
     def __post_init__(self) -> None:
@@ -49,7 +49,7 @@ def as_pairs(label: script.Label) -> list[Pair]:
 def dpo_step(
     args: Args, codec: script.Codec, models: script.Models, optimizer: Any, pairs: list[Pair], lr: float
 ) -> dict[str, float]:
-    prompts = codec.prompts([query for query, _, _ in pairs])  # (B, P)
+    prompts = script.pad([[*codec.prefix, *query, *codec.suffix] for query, _, _ in pairs], left=True)  # (B, P)
     responses = script.pad([response for _, *both in pairs for response in both]).unflatten(0, (-1, 2))  # (B, 2, R)
     length = responses.shape[2]
     totals = script.Totals()
@@ -78,11 +78,15 @@ def dpo(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     scorer = inputs.reward or inputs.judge or (lambda queries, responses: [0.0] * len(responses))
     models = script.make_models(args, inputs, scorer)
     training = script.start_training(args, inputs, run, models)
-    for update in training.updates():
+    for update in training.remaining():
+        if args.eval_interval and update % args.eval_interval == 0:
+            training.evaluate()
+        training.start_update()
         rollout = models.respond(args, inputs.codec, *script.draw_batch(args, inputs.queries, update))
         batch = [pairs[order[(update * args.batch_size + row) % len(pairs)]] for row in range(args.batch_size)]
         lr = args.lr * (1 - update / args.updates)
-        training.record(rollout, [dpo_step(args, inputs.codec, models, training.optimizer, batch, lr)])
+        training.log(rollout, [dpo_step(args, inputs.codec, models, training.optimizer, batch, lr)])
+        training.checkpoint()
     return script.save_and_evaluate(args, inputs, run, models)
 
 

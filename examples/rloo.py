@@ -12,7 +12,7 @@ import torch
 from annotated_types import Interval
 from torch import Tensor
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[1]))  # the script, where it is not installed
+sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a clone that has not been installed
 
 import train_policy_sentiment as script
 
@@ -25,7 +25,7 @@ class Args(script.Args):
     """Responses per query."""
     kl_coef: script.NonNegative = 0.05
     """The weight of the KL penalty, at the start."""
-    exp_name: Annotated[str, script.FREE] = Path(__file__).stem
+    exp_name: str = Path(__file__).stem
     """The name under which reports group this run."""
 
     def __post_init__(self) -> None:
@@ -60,12 +60,18 @@ def rloo_step(
 def rloo(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     models = script.make_models(args, inputs, inputs.reward or script.reward_stage(args, inputs, run))
     training = script.start_training(args, inputs, run, models)
-    for update in training.updates():
+    for update in training.remaining():
+        if args.eval_interval and update % args.eval_interval == 0:
+            training.evaluate()
+        metrics = script.retrain_if_due(args, inputs, run, models, update)
+        training.start_update()
         queries, uniforms = script.draw_batch(args, inputs.queries, update, args.group_size)
         episodes = script.sample(args, inputs.codec, models.policy, queries, uniforms, args.compile)
         rollout = script.make_rollout(args, inputs.codec, models, episodes, training.kl_coef)
         steps = script.ppo_update(args, models, training.optimizer, rollout, update, rloo_step)
-        training.record(rollout, steps, script.next_kl_coef(args, training.kl_coef, rollout.kl.mean().item()))
+        training.log(rollout, steps, metrics)
+        training.kl_coef = script.next_kl_coef(args, training.kl_coef, rollout.kl.mean().item())
+        training.checkpoint()
     return script.save_and_evaluate(args, inputs, run, models)
 
 

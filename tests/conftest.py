@@ -5,10 +5,10 @@ import torch
 from hypothesis import settings
 
 from helpers import FAMILIES, make_model
-from sync_scripts import SCRIPTS
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
-os.environ["NVIDIA_TF32_OVERRIDE"] = "0"  # on a GPU, the tolerances need true fp32
+if not os.environ.get("TEST_TF32"):  # on a GPU, the tolerances need true fp32; test_gpus.py allows for TF32
+    os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
@@ -29,6 +29,5 @@ def tiny(models):
 def in_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Drawing takes longer than a tiny run's training. The tests that start real processes do draw.
-    for name in SCRIPTS:
-        monkeypatch.setattr(name.replace(".py", ".plot_curves"), lambda folder: None)
+    monkeypatch.setattr("rlhf_tools.extras.plots.plot_curves", lambda folder: None)
     monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from checkout import run_tool
 
 import convert_labels
 import train_policy_sentiment as script
+from checkout import run_tool
 from helpers import refusal, write_rows
 
 ASKED, GOOD, BAD = "Name a tree.", "An oak.", "An otter."

@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM
 import train_policy_sentiment as script
 import train_supervised
 from helpers import PLANTED, assert_same_run, flags, metrics, summary, weights
+from rlhf_tools.extras import process
 
 ADAM = "    return TensorFlowAdam(weights, eps=1e-5, fused=True)\n"
 MODELS = '    """The policy starts as a copy of the base model, which itself is never trained."""\n'
@@ -32,7 +33,6 @@ def edited(*changes):
         text = text.replace(old, new)
     Path("mine.py").write_text(text)
     main = runpy.run_path("mine.py")["main"]
-    main.__globals__["plot_curves"] = lambda folder: None
 
     def train(model, **options):
         main(flags(model, **options))
@@ -163,14 +163,14 @@ def test_kept_values_resume_under_any_name_also_if_changed_in_place(tiny, monkey
 
 
 def test_main_returns_the_summary_and_leaves_the_process_as_it_was(tiny):
-    def process():
+    def state():
         handlers = signal.getsignal(signal.SIGINT), signal.getsignal(signal.SIGTERM)
         environment = {key: value for key, value in os.environ.items() if not key.startswith("TORCHINDUCTOR")}
         return handlers, environment, list(sys.path), torch.get_num_threads(), torch.get_rng_state().tolist()
 
-    before = process()
+    before = state()
     assert script.main(flags(tiny, threads=2, **DIRECT)) == summary(Path("run"))
-    assert process() == before
+    assert state() == before
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc" or torch.cuda.is_available(), reason="for glibc on a CPU")
@@ -184,7 +184,7 @@ def test_freed_memory_is_kept_during_a_run_and_returned_after_it():
         del tensor
         return with_it - resident_mib()
 
-    with script.keeping_freed_memory():
+    with process.keeping_freed_memory():
         assert returned() < 10
         during = resident_mib()
     assert resident_mib() < during - 200

@@ -18,6 +18,7 @@ from hypothesis import strategies as st
 import train_policy_sentiment as script
 import train_policy_tldr as tldr
 from helpers import free_port, load, refusal, train, write_rows
+from rlhf_tools.extras import files, tables
 
 ROWS = [
     {"prompt": "The café was", "chosen": ' lovely, "really";\nyes', "rejected": "None"},
@@ -28,7 +29,7 @@ EXPECTED = [(row["prompt"], [row["chosen"], row["rejected"]], 0) for row in ROWS
 
 def read(source, module=script, codec=None, **settings):
     codec, args = codec or script.gpt2_codec(), module.Args(**{"held_out_fraction": 0} | settings)
-    labels = module.read_labels(args, codec, module.read_rows(str(source)))
+    labels = module.read_labels(args, codec, module.source_rows(args, str(source)))
     return [(codec.decode(x.query), list(map(codec.decode, x.responses)), x.target) for x in labels.trained]
 
 
@@ -81,7 +82,7 @@ def test_parquet_and_a_data_set_with_config_and_split():
 )
 def test_any_text_survives_a_csv_file(cells, delimiter):
     row = {"prompt": "q" + cells[0], "chosen": cells[1], "rejected": "x"}
-    assert [found for _, found in script.csv_rows(table([row], delimiter=delimiter))] == [row]
+    assert [found for _, found in tables.csv_rows(table([row], delimiter=delimiter))] == [row]
 
 
 def test_decimal_commas():
@@ -134,7 +135,7 @@ def test_the_report_adds_up_and_the_split_is_by_query(capsys):
     rows = [{"query": f"Post {n % 40}", "sample0": " a b c", "sample1": " b", "best": 1} for n in range(120)]
     rows += [rows[0] | {"sample1": " a b d"}, rows[0] | {"best": None}, rows[0] | {"sample0": ""}]
     args = script.Args(response_length=2, held_out_fraction=0.25, num_labels=60)
-    labels = script.read_labels(args, script.gpt2_codec(), script.read_rows(write_rows("a.jsonl", rows)))
+    labels = script.read_labels(args, script.gpt2_codec(), script.source_rows(args, write_rows("a.jsonl", rows)))
     assert labels.counts()["read"] == 123 and len(labels.trained) == 60 and labels.held_out
     assert not {tuple(x.query) for x in labels.trained} & {tuple(x.query) for x in labels.held_out}
     output = capsys.readouterr().out
@@ -159,7 +160,7 @@ def test_a_url_is_cached_and_a_truncated_copy_is_fetched_again(tmp_path):
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/labels.json"
-        cached = script.download(url)
+        cached = files.download(url)
         cached.write_text(cached.read_text().splitlines()[0])
         assert read(url) == EXPECTED
         server.shutdown()
@@ -306,7 +307,7 @@ def test_a_long_query_is_on_one_side_however_it_is_cut(tiny):
 def test_ratings_without_a_prompt_are_split_by_their_text(column):
     rows = [{column: f"Text {n % 30}", "score": n} for n in range(60)]
     args = script.Args(held_out_fraction=0.3)
-    labels = script.read_labels(args, script.gpt2_codec(), script.read_rows(write_rows("a.jsonl", rows)))
+    labels = script.read_labels(args, script.gpt2_codec(), script.source_rows(args, write_rows("a.jsonl", rows)))
     trained, held_out = ({tuple(x.responses[0]) for x in side} for side in (labels.trained, labels.held_out))
     assert held_out and not trained & held_out and len(labels.trained) + len(labels.held_out) == 60
 
@@ -341,5 +342,5 @@ def test_a_mirror_of_the_labels_gives_only_the_task(tiny):
         Path("mirror", task).mkdir(parents=True)
         write_rows(f"mirror/{task}/offline_5k.json", [row])
     assert load(tiny, labels="mirror")[1].labels.counts()["read"] == 1
-    url = script.labels_of_task(script.Args(task="descriptiveness"), script.LABELS_MIRROR)
-    assert url.endswith("/descriptiveness/offline_5k.json")
+    assert files.of_task(files.LABELS_MIRROR, "descriptiveness").endswith("/descriptiveness/offline_5k.json")
+    assert files.of_task(files.LABELS_MIRROR, "cnndm").endswith("/cnndm/online_45k.json")

@@ -4,11 +4,11 @@ import json
 from pathlib import Path
 
 import pytest
-from checkout import run_tool
 
 import evaluate
 import train_policy_tldr
 import train_supervised
+from checkout import run_tool
 from helpers import PLANTED, load, metrics, train, write_rows
 from summary_metrics import lead_3, summary_metrics
 

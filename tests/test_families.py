@@ -13,22 +13,15 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 import train_policy_sentiment as script
 from helpers import DEVICE, PLANTED, assert_same_run, load, make_model, metrics, refusal, train, weights
 
-# What sets each apart, and the path that it must take.
+# What sets each apart.
 CASES = {
-    "gpt2": ({}, "Fast"),
-    "gpt_neox": ({}, "Fast"),
-    "llama": ({}, "Fast"),
-    "qwen3": ({}, "Fast"),
-    "olmo2": ({}, "Fast"),
-    "mistral": (dict(sliding_window=4), "Plain"),
-    "gemma": ({}, None),
-    "gemma2": (dict(final_logit_softcapping=2.0, sliding_window=4), "Plain"),
-    "granite": (dict(logits_scaling=4.0, embedding_multiplier=3.0), "Plain"),
-    "cohere": (dict(logit_scale=0.25), "Plain"),
-    "phi": ({}, None),
-    "opt": (dict(ffn_dim=64, word_embed_proj_dim=16), "Plain"),
-    "bloom": ({}, "Plain"),
-    "mixtral": (dict(num_local_experts=4, num_experts_per_tok=2), None),
+    **{family: {} for family in ("gpt2", "gpt_neox", "llama", "qwen3", "olmo2", "gemma", "phi", "bloom")},
+    "mistral": dict(sliding_window=4),
+    "gemma2": dict(final_logit_softcapping=2.0, sliding_window=4),
+    "granite": dict(logits_scaling=4.0, embedding_multiplier=3.0),
+    "cohere": dict(logit_scale=0.25),
+    "opt": dict(ffn_dim=64, word_embed_proj_dim=16),
+    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2),
 }
 TOKENS = torch.tensor([[3, 4, 5, 6, 7, 8]])
 
@@ -39,8 +32,7 @@ def logits(model):
 
 @pytest.mark.parametrize("family", CASES)
 def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_path, monkeypatch, capsys):
-    changes, path = CASES[family]
-    model = make_model(tmp_path / family, family, num_hidden_layers=2, pad_token_id=None, **changes)
+    model = make_model(tmp_path / family, family, num_hidden_layers=2, pad_token_id=None, **CASES[family])
     original = AutoModelForCausalLM.from_pretrained(model)
     for name, weight in original.named_parameters():
         if name.endswith("bias"):  # at zero, a lost bias would go unnoticed
@@ -48,8 +40,8 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
     original.save_pretrained(model)
     seen, evaluate = [], script.evaluate_policy
     monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
-    folder = train(model, num_labels=12, total_episodes=16, ppo_epochs=1)
-    assert f"{path or ''} path" in capsys.readouterr().out
+    folder = train(model, num_labels=12, total_episodes=16, ppo_epochs=1, trainable_layers=1)
+    assert ("steps aside" in capsys.readouterr().out) == (family == "bloom")  # its blocks return tuples
     assert abs(metrics(folder)[0]["objective/kl"]) < 1e-4 and metrics(folder)[0]["ppo/policy/approxkl"] < 1e-9
 
     args, inputs, _, trained = seen
@@ -70,16 +62,14 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
         assert found == pytest.approx(scores[-1].item(), abs=1e-4)
 
 
-@pytest.mark.parametrize(("anywhere", "fast"), [(True, True), (False, False)])
-def test_the_fast_path_may_round_as_much_as_the_model_itself_and_no_more(models, anywhere, fast):
-    model = script.load_pretrained(AutoModelForCausalLM, str(models["llama"]))
-
-    def round_differently(_, __, states):
-        on_fast_path = model.config._attn_implementation == "rlhf"
-        return states * 1.0003 if len(states) > 1 and (anywhere or on_fast_path) else states
-
-    model.model.norm.register_forward_hook(round_differently)
-    assert script.LanguageModel(model, None, 0.7).body.fast == fast
+def test_a_recurrent_model_samples_what_transformers_would(tmp_path):
+    model = make_model(tmp_path / "mamba", "mamba", num_hidden_layers=2, state_size=4, initializer_range=0.5)
+    args, inputs = load(model, reward=f"{PLANTED}:vowels")
+    episodes = script.sample(args, inputs.codec, inputs.base, *script.draw(1, "test", range(4), inputs.queries, 6))
+    plain = AutoModelForCausalLM.from_pretrained(model)
+    for row, logprobs in zip(episodes.tokens.cpu(), episodes.logprobs.cpu(), strict=True):
+        expected = (plain(row[row != script.PAD][None]).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]]
+        torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
 
 
 def test_what_cannot_work_is_refused_with_its_cause(tiny, tmp_path, capsys):

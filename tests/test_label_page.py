@@ -16,8 +16,8 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-import label_in_browser
 from helpers import ROOT, finish, flags, free_port, metrics, refusal, start, summary
+from rlhf_tools import label_in_browser
 
 CANDIDATES = [[f"{letter}{number}" for letter in "abcd"] for number in range(4)]
 LABELER = f"{ROOT}/examples/label_in_browser.py:ask"
@@ -72,7 +72,7 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
     ready(page, "q0")
     page.keyboard.press(key_of(page, "c0"))
     ready(page, "q1")
-    page.get_by_text("d1").dblclick(delay=100)
+    page.locator(".candidate", has_text="d1").locator("kbd").dblclick(delay=100)
     expect(page.locator("#count")).to_have_text("2 of 4 answered, 1 saved")
     page.reload()
     ready(page, "q2")
@@ -161,6 +161,88 @@ def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, 
     assert page.evaluate("document.documentElement.scrollWidth") <= 375
 
 
+def test_undo_has_no_time_limit_takes_the_next_key_and_says_when_it_is_too_late(page, address, monkeypatch):
+    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 0.01)
+    begin_round(["q0", "q1", "q2"], CANDIDATES[:3])
+    desk = label_in_browser.serve()[0]
+    page.goto(address.removesuffix("/"))
+    ready(page, "q0")
+    assert "↵ is a line break" in page.locator("#legend").inner_text()
+    correction = key_of(page, "c0")
+    page.keyboard.press(key_of(page, "a0"))
+    ready(page, "q1")
+    page.route("**/answer", lambda route: time.sleep(0.3) or route.continue_())
+    page.keyboard.press("u")
+    page.keyboard.press(correction)
+    while desk.answers != [2]:
+        page.wait_for_timeout(50)
+    ready(page, "q1")
+    page.keyboard.press("1")
+    ready(page, "q2")
+    page.keyboard.press("u")
+    ready(page, "q1")
+    page.keyboard.press("u")
+    expect(page.locator("#notice")).to_contain_text("Too late")
+    assert desk.answers == [2]
+
+
+def test_selecting_text_and_moving_the_focus_never_answer(page, address):
+    begin_round(["post " * 400, "q1", "q2"], [["sample words " * 25] * 4] * 3)
+    desk = label_in_browser.serve()[0]
+    page.set_viewport_size({"width": 400, "height": 700})
+    page.goto(address)
+    ready(page)
+    page.locator(".candidate span").first.dblclick(position={"x": 20, "y": 10}, delay=50)
+    assert page.evaluate("getSelection().toString()") == "sample"
+    page.locator(".candidate span").nth(1).click()
+    page.wait_for_timeout(700)
+    assert not desk.answers and page.evaluate("getSelection().isCollapsed")
+
+    page.evaluate("scrollTo(0, 9999)")
+    page.locator("#skip").focus()
+    for _ in range(4):
+        page.keyboard.press("Shift+Tab")
+        page.wait_for_timeout(100)
+        card, post = page.locator(".candidate:focus").bounding_box(), page.locator("#post").bounding_box()
+        assert card["y"] >= post["y"] + post["height"] - 1
+
+    page.locator("#skip").focus()
+    page.keyboard.press("Space")
+    ready(page, "q1")
+    page.keyboard.press("Space")
+    page.locator(".candidate span").first.click()
+    ready(page, "q2")
+    assert desk.answers[0] is None and desk.answers[1] is not None
+
+
+@pytest.mark.parametrize("key", ["Space", "PageDown", "End"])
+def test_the_scroll_keys_reach_the_last_of_four_long_samples(page, address, key):
+    begin_round(["post " * 300], [["long " * 150 + "end"] * 4])
+    page.set_viewport_size({"width": 900, "height": 650})
+    page.goto(address)
+    ready(page)
+    for _ in range(6):
+        page.keyboard.press(key)
+        page.wait_for_timeout(200)
+    expect(page.locator(".candidate").last).to_be_in_viewport(ratio=0.95)
+
+
+def test_after_a_resume_skipping_all_is_not_the_end_and_a_hung_run_is_shown(page):
+    run = {"settings": {"output_dir": "."}, "saved": 2, "usable": 0, "cut": [False], "round": 1, "rounds": 1}
+    desk, address = label_in_browser.serve(Path(".label_page.json").resolve())
+    desk.begin(["q"], CANDIDATES[:1], run)
+    with desk.changed:
+        desk.submit(desk.turn, "skip")
+    desk.saved = 1
+    Path("metrics.jsonl").touch()
+    os.utime("metrics.jsonl", (0, time.time() - 310))
+    page.goto(address)
+    in_state(page, "drawing")
+    expect(page.locator("#detail")).to_contain_text("nothing for 5 min")
+    with desk.changed:  # every request now waits
+        in_state(page, "stopped")
+
+
 def test_candidates_are_shuffled():
     desk = label_in_browser.Desk()
     label_in_browser.random.seed(0)
@@ -212,6 +294,8 @@ def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
     process = start(*command)
     try:
         page.goto(address := printed_address(process))
+        slow = page.context.browser.new_context().new_page()  # it shares nothing with the first
+        slow.goto(address)
         expect(page.locator("#status")).to_contain_text("most positive")
         for done in range(2):
             answer(page, f"{done} of 2 answered", "s")
@@ -228,12 +312,22 @@ def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
         expect(page.locator("#whole")).to_have_text("Whole run: 3 of 5 saved")
         chosen += [answer(page, f"{done} of 3 answered") for done in (1, 2)]
         expect(page.locator("#round")).to_have_text("Round 2 of 2:")
+        held = []
+        slow.route("**/state?*", lambda route: held.append(route))
         finish_round(page)
+        while not Path("run/summary.json").exists():
+            page.wait_for_timeout(50)
+        page.wait_for_timeout(1000)
+        slow.unroute_all(behavior="ignoreErrors")
+        in_state(slow, "done")
         assert "count from 1" not in finish(process)
     finally:
         process.kill()
     page.wait_for_timeout(600)  # a poll that fails
     in_state(page, "done")
+    page.reload()
+    in_state(page, "done")
+    expect(slow.locator("#whole")).to_have_text("Whole run: 5 of 5 saved")
     assert [row[f"sample{row['best']}"] for row in metrics(Path("run"), "labels.jsonl")] == chosen
     assert len(metrics(Path("run"), "skipped-1.jsonl")) == 2
     assert Path("run/.label_page.json").stat().st_mode & 0o077 == 0

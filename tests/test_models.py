@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSequenceClassificatio
 
 import train_policy_sentiment as script
 from helpers import DEVICE, FAMILIES, load, make_model, metrics, train, weights
+from rlhf_tools.extras import layers
 
 
 def load_plain(folder, auto_class=AutoModelForCausalLM):
@@ -30,10 +31,10 @@ def real(row):
     return row[row != script.PAD][None]
 
 
-@pytest.mark.parametrize("layers", [None, 1])
+@pytest.mark.parametrize("top", [None, 1])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_cached_padded_sampling_equals_plain_transformers(models, family, layers):
-    args, inputs = load(models[family], trainable_layers=layers, query_prefix="a ", query_suffix=" b.")
+def test_cached_padded_sampling_equals_plain_transformers(models, family, top):
+    args, inputs = load(models[family], trainable_layers=top, query_prefix="a ", query_suffix=" b.")
     episodes, plain = episodes_of(args, inputs), load_plain(models[family])
     for tokens, response, logprobs in zip(episodes.tokens, episodes.responses, episodes.logprobs, strict=True):
         expected = (plain(real(tokens)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), response]
@@ -61,17 +62,17 @@ def test_mixed_precision_stays_close_to_fp32(models, family, precision, compiled
             assert 1e-5 < (logprobs - expected).abs().mean() < 0.02
 
 
-@pytest.mark.parametrize("layers", [None, 2])
+@pytest.mark.parametrize("top", [None, 2])
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, family, layers, monkeypatch):
+def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, family, top, monkeypatch):
     seen, evaluate = [], script.evaluate_policy
     monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
-    folder = train(models[family], trainable_layers=layers)
+    folder = train(models[family], trainable_layers=top)
     args, inputs, _, trained = seen
     original = load_plain(models[family]).state_dict()
     torch.testing.assert_close(trained.reference.model.state_dict(), original, atol=0, rtol=0)
     moved = {n for n, w in trained.policy.model.state_dict().items() if not torch.equal(w, original[n])}
-    assert moved == set(original) if layers is None else {name.split(".")[2] for name in moved} == {"1", "2"}
+    assert moved == set(original) if top is None else {name.split(".")[2] for name in moved} == {"1", "2"}
 
     episodes = episodes_of(args, inputs)
     episodes.responses[0, 2] = episodes.responses[1, -1] = inputs.codec.tokenizer.eos_token_id
@@ -109,10 +110,10 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     torch.testing.assert_close(*(gradients_of(model, loss) for loss in losses))
 
 
-@pytest.mark.parametrize("layers", [None, 1])
+@pytest.mark.parametrize("top", [None, 1])
 @pytest.mark.parametrize("family", FAMILIES[:3])
-def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models, family, layers):
-    args, inputs = load(models[family], trainable_layers=layers, micro_batch_size=3)
+def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models, family, top, monkeypatch):
+    args, inputs = load(models[family], trainable_layers=top, micro_batch_size=3)
     scorer = script.RewardModel(inputs.base.body, script.rng(0, "head"))
     queries = [[1, 2, 3, 4, 5]] * 3 + [[6, 7]] * 3
     _, uniforms = script.draw(1, "test", range(6), queries, args.response_length)
@@ -124,12 +125,14 @@ def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models,
         return episodes.responses, episodes.logprobs, scores
 
     alone = [torch.cat(parts) for parts in zip(*(sample_and_score(slice(i, i + 1)) for i in range(6)), strict=True)]
-    shapes = []
-    inputs.base.model.get_input_embeddings().register_forward_pre_hook(lambda _, given: shapes.append(given[0].shape))
+    shapes, embed = [], torch.nn.functional.embedding
+    table = inputs.base.model.get_input_embeddings().weight
+    watched = lambda ids, weight, *more: shapes.extend([ids.shape] * (weight is table)) or embed(ids, weight, *more)  # noqa: E731
+    monkeypatch.setattr(torch.nn.functional, "embedding", watched)
     torch.testing.assert_close(list(sample_and_score(slice(6))), alone)
     assert shapes[0] == (2, 5)
-    if layers is None and scorer.gain.is_cpu:
-        assert shapes[-2:] == [(1, 5 + 3 * 6), (1, 2 + 3 * 6)]
+    if top is None:
+        assert shapes[-4:] == [(1, 5), (3, 6), (1, 2), (3, 6)]
 
 
 @pytest.mark.parametrize("one_prompt", [False, True])
@@ -154,7 +157,7 @@ def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
     )
     expected = inputs @ (weight.T if transpose else weight) + bias
     for _ in range(2):
-        actual = script.product(inputs, weight, bias, transpose)
+        actual = layers.product(inputs, weight, bias, transpose)
         actual.backward(upstream)
     torch.testing.assert_close(actual, expected)
     torch.testing.assert_close(
@@ -167,7 +170,7 @@ def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
 @pytest.mark.parametrize("shape", [(1, 8, 5000), (33, 8, 5000), (9, 5000, 8), (1, 1, 1)])  # 5000 takes two pieces
 @pytest.mark.parametrize("transpose", [False, True])
 def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, monkeypatch):
-    monkeypatch.setattr(script, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(layers, "prefers_onednn", lambda: onednn)
     (rows, inner, outer), generator = shape, torch.Generator().manual_seed(0)
     # Small integers, so that the order of the sums does not matter.
     inputs, weight, upstream = (
@@ -177,31 +180,51 @@ def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, mon
     upstream = upstream.expand(rows, outer)  # not contiguous, like the gradient of a sum
     expected = inputs @ (weight.T if transpose else weight)
     for _ in range(2):
-        actual = script.product(inputs, weight, None, transpose)
+        actual = layers.product(inputs, weight, None, transpose)
         actual.backward(upstream)
     gradients = torch.autograd.grad(expected, (inputs, weight), 2 * upstream)
     torch.testing.assert_close((actual, inputs.grad, weight.grad), (expected, *gradients), atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("ending", [..., True])
 @pytest.mark.parametrize("saved_reward", [False, True])
-def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward):
-    args, inputs = load(tiny, trainable_layers=1, ppo_epochs=3)
+def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward, ending, monkeypatch):
+    folder = train(tiny, trainable_layers=1) if saved_reward else None
+    args, inputs = load(tiny, trainable_layers=1, ppo_epochs=3, stop_at_eos=ending, response_length=16)
     scorer = script.RewardModel(script.clone(inputs.base.body), script.rng(0, "head"))
     if saved_reward:
-        folder = train(tiny, trainable_layers=1)
         scorer = script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(folder / "reward_model"))
-    models = script.Models(script.clone(inputs.base), script.Critic(inputs.base.body, True), inputs.base, scorer)
-    bodies, calls = [models.policy.body, models.critic.body, models.reference.body, scorer.body], []
-    assert len({body.trunk_blocks[0].mlp.c_fc.weight.data_ptr() for body in bodies}) == 1
-    episodes = episodes_of(args, inputs, 8)
-    for body in bodies:
-        body.trunk_blocks[0].register_forward_hook(lambda *_: calls.append(1))
+    critic = script.Critic(inputs.base.body, separate=ending is ...)
+    models = script.Models(script.clone(inputs.base), critic, inputs.base, scorer)
+    blocks = [body.model.h[0] for body in (models.policy.body, models.reference.body, scorer.body, critic.body) if body]
+    assert len({block.mlp.c_fc.weight.data_ptr() for block in blocks}) == 1
+    episodes, calls, forward = episodes_of(args, inputs, 8), [], type(blocks[0]).forward
+    assert episodes.mask.all() == (ending is ...)
+    monkeypatch.setattr(type(blocks[0]), "forward", lambda x, *a, **k: calls.append(x in blocks) or forward(x, *a, **k))
     rollout = script.make_rollout(args, inputs.codec, models, episodes, 0.1)
     script.ppo_update(args, models, script.make_adam(torch.nn.ModuleList([models.policy, models.critic])), rollout, 0)
-    assert not calls
+    assert sum(calls) == (ending is True)  # the reward model reads the end token, which sampling never did
     episodes.trunk = None
-    torch.testing.assert_close(script.score(args, inputs.codec, scorer, episodes, episodes.responses), rollout.scores)
-    assert calls
+    scores = script.score(args, inputs.codec, scorer, episodes, episodes.responses)
+    torch.testing.assert_close(scores[~rollout.penalized], rollout.scores[~rollout.penalized])
+    torch.testing.assert_close(inputs.base(episodes.tokens, 16)[0], rollout.ref_logprobs)
+    assert sum(calls) > 1
+
+
+def test_a_trunk_is_never_used_for_other_tokens_or_weights_or_past_a_hook(tiny, capsys):
+    args, inputs = load(tiny, trainable_layers=1)
+    episodes, model = episodes_of(args, inputs, 4), inputs.base
+
+    def assert_plain(model, tokens):
+        torch.testing.assert_close(model(tokens, 6, episodes.trunk)[1], model(tokens, 6)[1])
+
+    assert_plain(model, episodes.tokens.where(episodes.tokens < 0, (episodes.tokens + 1) % 20))
+    other = script.clone(model)
+    other.model.transformer.wpe.weight.data = 2 * other.model.transformer.wpe.weight.data
+    assert_plain(other, episodes.tokens)
+    model.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: 2 * output)
+    assert_plain(model, episodes.tokens)
+    assert "steps aside, as mlp has a hook" in capsys.readouterr().out
 
 
 def test_the_generation_config_changes_nothing(tiny, tmp_path):
@@ -232,7 +255,7 @@ def test_compile_gives_the_same_run_from_one_graph(tiny):
     from torch._dynamo.utils import counters
 
     counters.clear()
-    options = dict(trainable_layers=1, query_suffix=" a", batch_size=4, total_episodes=16)
+    options = dict(trainable_layers=1, query_suffix=" a", batch_size=4, total_episodes=16, stop_at_eos=True)
     compiled, eager = train(tiny, output_dir="compiled", compile=True, **options), train(tiny, **options)
     assert counters["stats"]["unique_graphs"] == 1
     for row, expected in zip(metrics(compiled), metrics(eager), strict=True):

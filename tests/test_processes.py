@@ -9,6 +9,7 @@ import pytest
 
 import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, refusal, start, train
+from rlhf_tools.extras import launcher
 
 SCRIPT = ROOT / "train_policy_sentiment.py"
 # Batches of 6 and 3 leave four processes with uneven shards, and some with none.
@@ -18,9 +19,9 @@ ONLINE = dict(initial_labels=12, retrainings=2, labeler=f"{PLANTED}:most_vowels"
 ON_CPU = dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")  # or accelerate's barrier wants a GPU for each process
 
 
-def launch(tiny, processes, *launcher, environment=None, **changes):
+def launch(tiny, processes, *options, environment=None, **changes):
     command = ["-m", "accelerate.commands.launch", "--multi_gpu", "--num_processes", processes]
-    command += launcher or ["--main_process_port", free_port()]
+    command += options or ["--main_process_port", free_port()]
     return start(*command, SCRIPT, *flags(tiny, **OPTIONS | changes), **ON_CPU | (environment or {}))
 
 
@@ -102,6 +103,6 @@ def test_threads_follow_the_user_then_the_quota(monkeypatch):
     monkeypatch.setattr("joblib.cpu_count", lambda only_physical_cores: 12)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
     monkeypatch.setenv("OMP_NUM_THREADS", "3")
-    assert script.default_threads() == 3
-    monkeypatch.setattr(script, "launcher", lambda: ([], {}))  # it was the launcher that set it
-    assert script.default_threads() == 6
+    assert launcher.default_threads() == 3
+    monkeypatch.setattr(launcher, "launcher", lambda: ([], {}))  # it was the launcher that set it
+    assert launcher.default_threads() == 6

@@ -16,17 +16,19 @@ import torch
 
 import train_policy_sentiment as script
 from helpers import ROOT, metrics, summary, weights
-from released.record import COMMON, RUNS, parameters
+from released.record import COMMON, parameters, runs_of
 
-RELEASE = ROOT / "tests/released/6b46faa"
-INTERFACE = json.loads((RELEASE / "interface.json").read_text())
+RELEASES = {name: ROOT / "tests/released" / name for name in ("6b46faa", "1c6e57a")}
+INTERFACE = {
+    f"{path} at {name}": entry
+    for name, folder in RELEASES.items()
+    for path, entry in json.loads((folder / "interface.json").read_text()).items()
+}
 
 
 @pytest.mark.parametrize("path", INTERFACE)
 def test_every_name_can_be_called_as_before(path):
-    if path.endswith("speed_trl.py"):
-        pytest.importorskip("trl")
-    module = importlib.import_module(Path(path).stem)
+    module = importlib.import_module(Path(path.split()[0]).stem)
     for name, before in INTERFACE[path]["names"].items():
         member = functools.reduce(getattr, name.split("."), module)
         if before is not None:
@@ -39,7 +41,7 @@ def test_every_name_can_be_called_as_before(path):
 def test_every_flag_is_still_there(path, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", [path, "--help"])
     with pytest.raises(SystemExit) as stop:
-        runpy.run_path(str(ROOT / path), run_name="__main__")
+        runpy.run_path(str(ROOT / path.split()[0]), run_name="__main__")
     assert not stop.value.code
     assert set(INTERFACE[path]["flags"]) <= set(re.findall(r"--[a-z0-9-]+", capsys.readouterr().out))
 
@@ -47,18 +49,14 @@ def test_every_flag_is_still_there(path, monkeypatch, capsys):
 @pytest.mark.parametrize("path", [path for path in INTERFACE if "presets" in INTERFACE[path]])
 def test_the_presets_keep_their_values(path):
     for name, before in INTERFACE[path]["presets"].items():
-        now = dataclasses.asdict(importlib.import_module(Path(path).stem).default_args(*name.split()))
+        now = dataclasses.asdict(importlib.import_module(Path(path.split()[0]).stem).default_args(*name.split()))
         assert {flag: now[flag] for flag in before} == before
 
 
-@pytest.fixture
-def stored():
-    shutil.copytree(RELEASE, ".", dirs_exist_ok=True)
-
-
-@pytest.mark.parametrize("name", RUNS)
-def test_a_stopped_run_ends_as_the_release_ended_it(stored, name, capsys):
-    module, flags, *_ = RUNS[name]
+@pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in runs_of(release)])
+def test_a_stopped_run_ends_as_the_release_ended_it(release, name, capsys):
+    shutil.copytree(RELEASES[release], ".", dirs_exist_ok=True)
+    module, flags, *_ = runs_of(release)[name]
     resumed, expected = Path("stopped", name), Path("finished", name)
     importlib.import_module(module).main([*(COMMON + flags).split(), "--output-dir", str(resumed), "--resume"])
     assert "Resuming from" in capsys.readouterr().out
@@ -74,7 +72,9 @@ def test_a_stopped_run_ends_as_the_release_ended_it(stored, name, capsys):
         assert key == "accuracy_interval" or held_out[key] == pytest.approx(value, abs=1e-4)
 
 
-def test_its_reward_model_and_labels_load(stored):
+@pytest.mark.parametrize("release", RELEASES)
+def test_its_reward_model_and_labels_load(release):
+    shutil.copytree(RELEASES[release], ".", dirs_exist_ok=True)
     args = script.parse_args([*COMMON.split(), "--labels", "finished/ppo/labels.jsonl", "--trainable-layers", "None"])
     inputs = script.load_inputs(args)
     assert inputs.labels.counts()["read"] == 24

@@ -34,8 +34,10 @@ def step_gradients(args, models, rollout):
     return script.ppo_step(args, models, optimizer, rollout, torch.arange(8, device=DEVICE), 0), gradients
 
 
-def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny):
+@pytest.mark.parametrize("centred", [True, False])
+def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny, centred):
     args, inputs, models, rollout = rollout_of(tiny, penalty_score=-3, gamma=0.9, entropy_coef=0.1)
+    args.centre_scores = centred
     found, gradients = step_gradients(args, models, rollout)
     eos, episodes = inputs.codec.tokenizer.eos_token_id, []
     for prompt, response in zip(rollout.episodes.queries.tolist(), rollout.episodes.responses.tolist(), strict=True):
@@ -45,6 +47,7 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny):
         logprobs, entropy, values = (x[0] for x in models.learner(tokens, len(response)))
         rewards = -args.kl_coef * (logprobs - models.reference(tokens, len(response))[0][0]).detach()
         rewards[-1] += sum(map(inputs.codec.decode(response[:-1]).count, "aeiou")) if ended else -3
+        rewards[-1] -= rollout.scores.mean() * centred
         episodes.append((logprobs, entropy, values, rewards))
     assert len({len(rewards) for *_, rewards in episodes}) > 2 and 0 < rollout.penalized.sum() < 8
 
@@ -52,6 +55,7 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny):
     advantages = []
     for *_, own_values, own_rewards in episodes:
         whitened = (own_rewards - rewards.mean()) / rewards.std(correction=0) + rewards.mean()
+        whitened = own_rewards / rewards.square().mean().sqrt() if centred else whitened
         later_value, advantage, backwards = 0, 0, []
         for reward, value in zip(whitened.tolist()[::-1], own_values.tolist()[::-1], strict=True):
             advantage = reward + 0.9 * later_value - value + 0.9 * 0.95 * advantage
@@ -73,7 +77,7 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny):
     torch.testing.assert_close(gradients_too, gradients)
 
 
-@pytest.mark.parametrize("family", ["gpt2", "bloom"])  # the fast path and the plain one
+@pytest.mark.parametrize("family", ["gpt2", "bloom"])  # with the speed-ups, and without some
 def test_finished_rows_are_dropped_and_change_no_other(family, tmp_path, monkeypatch):
     model = make_model(tmp_path / "model", family)
     whole = rollout_of(model, stop_at_eos=...)[3].episodes

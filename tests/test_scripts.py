@@ -8,7 +8,6 @@ import shutil
 import subprocess
 import sys
 import textwrap
-from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -23,14 +22,6 @@ SCRIPTS = [ROOT / name for name in sync_scripts.SCRIPTS]
 def test_shared_text_is_equal(one, other):
     assert sync_scripts.differences(one, other) == [], "run benchmark/sync_scripts.py on the script that you changed"
     assert sync_scripts.same_order(one, other)
-
-
-def test_the_appendix_is_the_same_bytes_and_holds_no_algorithm():
-    (appendix,) = {path.read_bytes().split(sync_scripts.APPENDIX.encode())[1] for path in SCRIPTS}
-    paper = list(sync_scripts.parts(SCRIPTS[0].read_text()))
-    method = "Args trim_query label_loss train_reward_model make_rollout gae ppo_loss next_kl_coef train_policy"
-    assert [name for name in paper if name in method.split()] == method.split()
-    assert not re.search(rb"args\.(cliprange|gamma|lam|vf_coef|whiten_rewards|penalty_score)\b", appendix)
 
 
 @pytest.mark.parametrize("stage", ["policy", "reward"])
@@ -69,7 +60,7 @@ def test_sync_copies_a_change_with_its_helper_and_import(tmp_path):
     text = text.replace("def label_loss(", helper + "def label_loss(")
     source.write_text(text.replace('if kind == "score":  #', 'if wrapped(kind) == "score":  #'))
     subprocess.run([sys.executable, "-m", "ruff", "format", "--quiet", source], check=True)
-    assert [sync_scripts.differences(source, other) for other in others] == [["label_loss", "the appendix"]] * 3
+    assert [sync_scripts.differences(source, other) for other in others] == [["label_loss", "pad"]] * 3
     sync_scripts.sync(source)
     for other in others:
         assert sync_scripts.differences(source, other) == []
@@ -86,18 +77,15 @@ def test_every_flag_is_explained_and_read(path):
         if isinstance(node, ast.AnnAssign):
             name = node.target.id
             assert isinstance(following, ast.Expr) and following.value.value, f"{name} has no help"
-            # exp_name is only recorded, for reports to group by.
+            # exp_name is only recorded, for reports to group by. A format is found by its scorer's flag.
             is_read = re.search(rf'\b(args\.|given\.|self\.|getattr\(args, "){name}\b', text)
-            assert name == "exp_name" or is_read, f"{name} is never read"
+            in_an_extra = any(f'settings["{name}"]' in x.read_text() for x in ROOT.glob("rlhf_tools/extras/*.py"))
+            assert name in ("exp_name", "judge_format", "reward_format") or is_read or in_an_extra, (
+                f"{name} is never read"
+            )
 
 
-def test_every_definition_is_used():
-    text = SCRIPTS[0].read_text().partition("# --- Names that version 0.1 had")[0]
-    words = Counter(re.findall(r"\w+", text))
-    assert [name for name in sync_scripts.definitions(text) if words[name] == 1] == []
-
-
-def test_a_script_runs_alone_under_the_launcher(tiny, tmp_path):
+def test_a_copy_runs_under_the_launcher(tiny, tmp_path):
     shutil.copy(ROOT / "train_policy_sentiment.py", "mine.py")
     words = flags(tiny, preset=..., output_dir="runs/caf\xe9")  # which this terminal cannot show
     laptop = dict(PYTHONIOENCODING="ascii", CUDA_VISIBLE_DEVICES="")
@@ -126,3 +114,16 @@ def test_the_documented_change_applies_and_learns(tiny):
 def test_the_readme_shows_the_real_loop():
     (loop,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
     assert textwrap.indent(loop, "    ") in SCRIPTS[0].read_text()
+
+
+def test_the_method_comes_first_and_the_appendix_holds_no_algorithm():
+    paper, appendix = SCRIPTS[0].read_text().split(sync_scripts.APPENDIX)
+    method = "Args trim_query label_loss train_reward_model make_rollout gae ppo_loss next_kl_coef train_policy"
+    assert [name for name in sync_scripts.definitions(paper) if name in method.split()] == method.split()
+    assert not re.search(r"args\.(cliprange|gamma|lam|vf_coef|whiten_rewards|penalty_score)\b", appendix)
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_a_script_is_within_its_ceiling_and_uses_all_that_it_holds(path):
+    assert len(path.read_text().splitlines()) <= (2500 if "policy" in path.name else 1850)
+    assert sync_scripts.unused(path.read_text()) == []

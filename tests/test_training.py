@@ -63,10 +63,11 @@ def test_the_micro_batch_size_does_not_change_the_result(tiny, variant):
 
 
 def test_no_pass_is_larger_than_the_micro_batch(tiny, monkeypatch):
-    sizes, logprobs = set(), script.LanguageModel.logprobs
-    monkeypatch.setattr(script.LanguageModel, "logprobs", lambda m, h: sizes.add(h.shape[:-1]) or logprobs(m, h))
+    sizes, predict = set(), script.LanguageModel.predict
+    watched = lambda model, tokens, last, **k: sizes.add((len(tokens), last)) or predict(model, tokens, last, **k)  # noqa: E731
+    monkeypatch.setattr(script.LanguageModel, "predict", watched)
     train(tiny, micro_batch_size=2, batch_size=64, total_episodes=64, ppo_epochs=1)
-    assert max(map(math.prod, sizes)) == 16 and max(size[0] for size in sizes if len(size) == 2) == 2
+    assert max(map(math.prod, sizes)) == 16 and max(rows for rows, last in sizes if last > 1) == 2
 
 
 def test_seeds_and_episodes_differ(tiny):
@@ -135,17 +136,25 @@ def test_the_held_out_loss_is_on_the_scale_of_the_ratings(tiny, kind):
     assert min(results["correlation"], results["rank_correlation"]) > 0.7 and results["length_correlation"] == 0
 
 
+class LastToken(torch.nn.Module):
+    def forward(self, tokens, count, length, trunk=None):
+        return tokens[:, -count:].float()
+
+
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=3, max_size=20))
 def test_correlations_are_pearsons_and_spearmans(pairs):
-    outputs, targets = torch.tensor([(0, 1), (1, 0), *pairs], dtype=torch.float32).T
+    outputs, targets = zip((0, 1), (1, 0), *pairs, strict=True)
+    labels = [script.Label("score", [1], [[output]], target) for output, target in zip(outputs, targets, strict=True)]
+    results = script.evaluate_reward_model(script.Args(), LastToken(), labels)
     expected = stats.pearsonr(outputs, targets).statistic, stats.spearmanr(outputs, targets).statistic
-    assert tuple(script.correlations("score", outputs[:, None], targets).values()) == pytest.approx(expected, abs=1e-5)
+    assert (results["correlation"], results["rank_correlation"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_eight_right_answers_leave_doubt():
-    labels = [script.Label("best", [n], [], 0) for n in range(8)]
+    labels = [script.Label("best", [n], [[2], [1]], 0) for n in range(8)]
     wilson = stats.binomtest(8, 8).proportion_ci(method="wilson")
-    assert script.accuracy_interval(np.ones(8), labels) == pytest.approx(1 - wilson.low, abs=1e-4)
+    results = script.evaluate_reward_model(script.Args(), LastToken(), labels)
+    assert (results["accuracy"], results["accuracy_interval"]) == pytest.approx((1, 1 - wilson.low), abs=1e-4)
 
 
 def test_a_tie_scores_chance():
@@ -216,7 +225,8 @@ def test_wandb_gets_config_metrics_and_samples(tiny):
     for row in metrics(folder):
         assert f"{row['objective/score']}"[:6] in history
     assert (offline / "files/script.py").read_bytes() == Path(script.__file__).read_bytes()
-    assert b"task_id" in next(offline.glob("*.wandb")).read_bytes()
+    sent = next(offline.glob("*.wandb")).read_bytes()
+    assert b"task_id" in sent and b"after/kl_initial" in sent and b"reward_model/accuracy" in sent
     tables = [json.loads(path.read_text()) for path in offline.glob("files/media/table/*.json")]
     assert len(tables) == 5 and all({"query", "response", "score", "kl"} <= set(table["columns"]) for table in tables)
 

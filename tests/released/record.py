@@ -1,10 +1,14 @@
 """Records what a release offers and what it writes, for test_released.py. Run it once per release:
 
-git worktree add ../release 6b46faa && python tests/released/record.py ../release tests/released/6b46faa
+git worktree add ../release 1c6e57a && python tests/released/record.py ../release tests/released/1c6e57a
+
+What the output folder has already is left as it is.
 """
 
 import ast
+import contextlib
 import dataclasses
+import importlib.util
 import inspect
 import json
 import os
@@ -29,7 +33,25 @@ RUNS = {
         "reward_step",
         7,
     ),
+    "gaps": ("train_reward_sentiment", "--labels gaps.csv --trainable-layers None", "reward_step", 4),
 }
+ENDING = "--stop-at-eos --response-length 12 --temperature 1.5 --trainable-layers 1 "
+CHAT = ENDING + "--chat --base-model chat --query-length 16 "
+# Those that 6b46faa has no flags for.
+LATER_RUNS = {
+    "lora": ("train_policy_sentiment", PPO + "--lora-rank 2 --eval-interval 2", "ppo_update", 4),
+    "ending": ("train_policy_tldr", PPO + ENDING + "--critic-from-reward", "ppo_update", 4),
+    "chat": ("train_policy_sentiment", PPO + CHAT + "--initial-labels 12 --retrainings 2", "ppo_update", 3),
+    "system": ("train_reward_sentiment", CHAT + "--labels system.jsonl", "reward_step", 4),
+}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }} {{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}a {% endif %}"
+)
+
+
+def runs_of(release):
+    return RUNS if release == "6b46faa" else RUNS | LATER_RUNS
 
 
 def parameters(function):
@@ -73,42 +95,75 @@ def stop_at(module, name, number):
     setattr(module, name, function)
 
 
-def record(release, output):
-    sys.path[:0] = [str(release / folder) for folder in ("", "benchmark", "examples", "tests")]
-    from helpers import make_model, write_rows
-
-    output.mkdir()
-    os.chdir(output)
+def record_interface(release):
     files = [*release.glob("train_*.py"), *release.glob("benchmark/*.py"), *release.glob("examples/*.py")]
+    files = [path for path in files if path.stem != "speed_trl" or importlib.util.find_spec("trl")]
     modules = {str(path.relative_to(release)): __import__(path.stem) for path in sorted(files)}
     found = {name: {"names": interface(module)} for name, module in modules.items()}
     for name, module in modules.items():
         if name.startswith("train_"):
             found[name]["presets"] = preset_values(module)
-        if "tyro.cli(" in (text := (release / name).read_text()) or "run_tool(" in text:
+        if '__name__ == "__main__"' in (release / name).read_text() and "speed_trl" not in name:
             usage = subprocess.check_output([sys.executable, release / name, "--help"], text=True)
             found[name]["flags"] = sorted(set(re.findall(r"(?m)(?:^\W |, )(--[a-z][a-z0-9-]*)", usage)))
     Path("interface.json").write_text(json.dumps(found) + "\n")
 
-    make_model(Path("model"), hidden_size=8, num_hidden_layers=2, num_attention_heads=2, max_position_embeddings=32)
-    queries = [json.loads(line)["query"] for line in Path("model/queries.jsonl").read_text().splitlines()[:40]]
-    Path("model/queries.jsonl").unlink()
-    write_rows("queries.jsonl", [{"query": query} for query in queries])
-    write_rows("labels.jsonl", [{"prompt": query, "chosen": " a" + query, "rejected": " z"} for query in queries])
-    shutil.copy(release / "tests/planted.py", "planted.py")
-    for name, (script, flags, function, number) in RUNS.items():
-        module, words = sys.modules[script], (COMMON + flags).split()
-        module.main([*words, "--output-dir", f"finished/{name}"])
-        shutil.rmtree(f"finished/{name}/checkpoints")
-        Path(f"finished/{name}/curves.png").unlink()
-        stop_at(module, function, number)
-        try:
-            module.main([*words, "--output-dir", f"stopped/{name}"])
-        except SystemExit:
-            for older in sorted(Path(f"stopped/{name}/checkpoints").iterdir())[:-1]:
-                older.unlink()
-    for path in Path().rglob(".lock"):
-        path.unlink()
+
+def write_inputs(release, chat):
+    from transformers import AutoTokenizer
+
+    from helpers import make_model, write_rows
+
+    sizes = dict(hidden_size=8, num_hidden_layers=2, num_attention_heads=2, max_position_embeddings=48)
+    if not Path("model").exists():
+        make_model(Path("model"), **sizes)
+        queries = [json.loads(line)["query"] for line in Path("model/queries.jsonl").read_text().splitlines()[:40]]
+        Path("model/queries.jsonl").unlink()
+        write_rows("queries.jsonl", [{"query": query} for query in queries])
+        write_rows("labels.jsonl", [{"prompt": query, "chosen": " a" + query, "rejected": " z"} for query in queries])
+        shutil.copy(release / "tests/planted.py", "planted.py")
+    queries = [json.loads(line)["query"] for line in Path("queries.jsonl").read_text().splitlines()]
+    lines = [f"{query * bool((n + 1) % 4)},a{query},z\n" for n, query in enumerate(queries)]
+    Path("gaps.csv").write_text("prompt,chosen,rejected\n" + "".join(lines))
+    if chat and not Path("chat").exists():
+        tokenizer = AutoTokenizer.from_pretrained("model")
+        tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
+        tokenizer.chat_template = TEMPLATE
+        make_model(Path("chat"), vocab_size=len(tokenizer), **sizes)
+        Path("chat/queries.jsonl").unlink()
+        tokenizer.save_pretrained("chat")
+        rows = [
+            {"system": "hi", "prompt": query, "chosen": query + " a", "rejected": query + " z"} for query in queries
+        ]
+        write_rows("system.jsonl", rows)
+
+
+def record_run(name, script, flags, function, number):
+    module, words = __import__(script), (COMMON + flags).split()
+    module.main([*words, "--output-dir", f"finished/{name}"])
+    shutil.rmtree(f"finished/{name}/checkpoints")
+    stop_at(module, function, number)
+    with contextlib.suppress(SystemExit):
+        module.main([*words, "--output-dir", f"stopped/{name}"])
+    for older in sorted(Path(f"stopped/{name}/checkpoints").iterdir())[:-1]:
+        older.unlink()
+
+
+def record(release, output):
+    sys.path[:0] = [str(release / folder) for folder in ("", "benchmark", "examples", "tests")]
+    output.mkdir(exist_ok=True)
+    os.chdir(output)
+    if not Path("interface.json").exists():
+        record_interface(release)
+    write_inputs(release, chat="chat" in runs_of(output.name))
+    for name, run in runs_of(output.name).items():
+        if not Path("finished", name).exists():
+            record_run(name, *run)
+    for pattern in ".lock", "script.py", "curves.png", "__pycache__", "code":  # large, and of no use to the tests
+        for path in list(Path().rglob(pattern)):
+            shutil.rmtree(path) if path.is_dir() else path.unlink()
+    for path in Path().rglob("*.json"):
+        path.write_text(path.read_text().replace(f"{output}/", "").replace(f"{release}/", ""))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,1 @@
+"""The commands, and in `extras` what the training scripts can do without."""
