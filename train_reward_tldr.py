@@ -1180,7 +1180,7 @@ def load_scorer(args: Args, codec: Codec, base: LanguageModel, flag: str, spec: 
         config, scorer = model.config, Classifier(args, model, tokenizer, vars(args).get(f"{flag[2:]}_format"))
         require(config.num_labels <= 2, f"it has {config.num_labels} outputs; a scorer needs one or two")
         if advice := extra("advice"):
-            advice.on_classifier(flag, config, vars(args), tokenizer.decode(scorer.encode("QUERY", " RESPONSE")))
+            advice.on_classifier(flag, config, vars(args), tokenizer.decode(scorer.encode("query", " response")))
         if not hasattr(config, "trained_for") or codec.tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
             return scorer
         # One of ours, with the policy's vocabulary, reads the sampled tokens themselves.
@@ -1736,7 +1736,7 @@ def check_args(args: Args) -> None:
                 pydantic.TypeAdapter(allowed, config={"allow_inf_nan": False}).validate_python(value)
         except pydantic.ValidationError as error:
             limits = [f"{words.get(key, key)} {limit:,}" for key, limit in error.errors()[0].get("ctx", {}).items()]
-            require(False, f"--{name.replace('_', '-')} must be {', '.join(limits) or 'a finite number'}, not {value}.")
+            raise UserError(f"--{name.replace('_', '-')} must be {''.join(limits) or 'finite'}, not {value}") from None
     can_truncate = args.truncate_text is None or args.truncate_after < args.response_length
     require(can_truncate, f"--truncate-after must be below --response-length {args.response_length}.")
     require(not (args.labels and args.labeler), "--labels and --labeler are two sources of labels. Give one.")
@@ -1754,8 +1754,8 @@ def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
     preset, reason = (automatic[0], f"{automatic[1]} CUDA GPU") if given.preset == "auto" else (given.preset, "asked")
     own = () if settings is Args else inspect.get_annotations(settings)  # its own defaults win over the preset's
     defaults = settings(**{name: x for name, x in vars(default_args(given.task, preset)).items() if name not in own})
-    defaults.judge = None if given.labels or vars(given).get("reward") else defaults.judge
-    defaults.labels = None if given.judge or given.labeler or vars(given).get("reward") else defaults.labels
+    defaults.judge = None if given.labels else defaults.judge
+    defaults.labels = None if given.judge or given.labeler else defaults.labels
     if given.labels and preset == "small":
         defaults.num_labels = 10**9  # the preset's number is a budget for mock labels
     defaults.trainable_layers = None if given.lora_rank else defaults.trainable_layers  # adapters are cheap enough

@@ -22,7 +22,7 @@ TASK_SPECIFIC = {
     *("BUILT_IN_JUDGES", "clean_text", "fit_query"),
 }
 # These differ between the reward and policy scripts, but not between the tasks.
-STAGE_SPECIFIC = {"Args", "default_args", "experiment", "STAGE", "SOURCES", "load_inputs", "check_args"}
+STAGE_SPECIFIC = {"Args", "default_args", "experiment", "STAGE", "SOURCES", "load_inputs", "check_args", "parse_args"}
 APPENDIX = "\n# --- Appendix ---"
 
 

@@ -172,7 +172,7 @@ def as_value(cell: Any) -> str:
 
 
 def check_left(request: Request, given: Row, left: list[str], has_prompt: bool) -> None:
-    """Refuse to lose a prompt, or a part of one, unless the user has said what the prompt is."""
+    """Refuse to lose a prompt, or a part of one, unless the user has named it. Only a rating can do without one."""
     if "prompt" in request.columns or request.template is not None:
         return
     if not has_prompt and (texts := [name for name in left if holds_text(name, look_up(given, name))]):
@@ -199,7 +199,7 @@ def read_given(request: Request, given: Row) -> tuple[str, list[Found | str], Ro
     }
     roles = field_roles(given, read, [x.prompt for x in found], [list(responses_of(x).values()) for x in found])
     if found:
-        check_left(request, given, roles["left"], any(entry.prompt for entry in found))
+        check_left(request, given, roles["left"], any(x.prompt or x.score is None for x in found))
     return layout, entries, row, roles if found else {}
 
 
@@ -300,7 +300,8 @@ def convert(
     with atomic(output) as partial:
         partial.write_text("".join(json.dumps(row, default=str) + "\n" for row in converted))
 
-    used = [list(roles[role]) for role in ("prompt", "responses", "label")]
+    used = [list(roles["prompt"]), list(roles["responses"])]
+    used.append([name for name in roles["label"] if name not in used[0] + used[1]])
     left = [name for name in roles["left"] if not any(name in names for names in (*used, keep))]
     print(f"Layout: {', '.join(layouts)}.\n{fields_line((used[0], used[1], used[2]), left)}")
     if chosen and (suspects := [name for name in left if re.search(LIKE_A_WINNER, field_name(name))]):

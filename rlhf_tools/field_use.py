@@ -74,7 +74,7 @@ def filled(template: str, row: Row) -> str:
 
 
 def text_of(parts: Iterable[Any]) -> str:
-    return "\0".join(str(value) for part in parts for _, value in leaves("", part))
+    return "\0".join(str(value).strip() for part in parts for _, value in leaves("", part))
 
 
 def field_roles(given: Row, read: set[str], prompts: list[Any], responses: list[Any]) -> dict[str, list[str]]:
@@ -82,25 +82,26 @@ def field_roles(given: Row, read: set[str], prompts: list[Any], responses: list[
     roles: dict[str, list[str]] = {"prompt": [], "responses": [], "label": [], "left": []}
     places = {"prompt": text_of(prompts), "responses": text_of(responses)}
 
-    def went_into(name: str, value: Any) -> list[str]:
-        texts = [str(text).strip() for path, text in leaves(name, value) if not path.endswith((".role", ".from"))]
-        whole = [role for role, place in places.items() if any(x in place.split("\0") for x in texts)]
+    def went_into(value: Any, in_part: bool = True) -> list[str]:
+        texts = [str(text).strip() for path, text in leaves("", value) if not path.endswith((".role", ".from"))]
+        whole = [role for role, place in places.items() if any(text in place.split("\0") for text in texts)]
         parts = [role for role, place in places.items() if any(len(x) > 3 and overlaps(x, place) for x in texts)]
-        return whole or parts
+        return whole or parts * in_part
 
     for name, value in given.items():
         if field_name(name) not in read:
             roles["left"].append(name)
-        elif isinstance(value, dict) and went_into(name, value) and "role" not in value:
+        elif isinstance(value, dict) and went_into(value) and not value.keys() & {"role", "from"}:
+            in_part = not went_into(value, in_part=False)  # a post may quote its title
             for inner, entry in value.items():
-                for role in went_into(inner, entry) or ["left"]:
+                for role in went_into(entry, in_part) or ["left"]:
                     roles[role].append(f"{name}.{inner}")
         elif value not in (None, "", []):
-            for role in went_into(name, value) or ["label"]:
+            for role in went_into(value) or ["label"]:
                 roles[role].append(name)
     return roles
 
 
 def overlaps(text: str, place: str) -> bool:
     """A field may be a part of a prompt or response, or hold one, as a transcript does."""
-    return text in place or any(len(part := piece.strip()) > 3 and part in text for piece in place.split("\0"))
+    return text in place or any(len(piece) > 3 and piece in text for piece in place.split("\0"))

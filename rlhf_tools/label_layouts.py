@@ -201,7 +201,7 @@ def argilla_1_question(row: Row) -> str | None:
 
 
 def argilla_1(row: Row) -> Reading:
-    answers = row[str(argilla_1_question(row))] or []
+    answers = row[str(argilla_1_question(dict(row)))] or []
     if not answers:
         yield "unanswered"
     for answer in answers:

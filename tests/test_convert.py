@@ -8,10 +8,10 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-import convert_labels
 import train_policy_sentiment as script
-from checkout import run_tool
 from helpers import refusal, write_rows
+from rlhf_tools import convert_labels
+from rlhf_tools.command_line import run_tool
 
 ASKED, GOOD, BAD = "Name a tree.", "An oak.", "An otter."
 SIDES = {"one": BAD, "two": GOOD}

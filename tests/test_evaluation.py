@@ -5,12 +5,12 @@ from pathlib import Path
 
 import pytest
 
-import evaluate
 import train_policy_tldr
 import train_supervised
-from checkout import run_tool
 from helpers import PLANTED, load, metrics, train, write_rows
-from summary_metrics import lead_3, summary_metrics
+from rlhf_tools import evaluate
+from rlhf_tools.command_line import run_tool
+from rlhf_tools.summary_metrics import lead_3, summary_metrics
 
 
 def results(*words):

@@ -10,11 +10,11 @@ from safetensors.torch import load_file
 import best_of_n
 import dpo
 import grpo
-import report
 import rloo
 import sums
 import train_policy_sentiment as script
 from helpers import DEVICE, PLANTED, assert_same_run, flags, load, make_model, metrics, summary, train
+from rlhf_tools import report
 from trl_losses.record import BETA, QUERIES, RECORDED, RESPONSES, SCORES, SIZES
 
 

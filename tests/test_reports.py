@@ -1,5 +1,6 @@
 """Sweeps, verdicts, reports and the frontier."""
 
+import csv
 import itertools
 import json
 import math
@@ -17,13 +18,12 @@ import yaml
 from scipy import stats
 
 import frontier
-import report
-import sweep
 import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, flags, train, write_rows
-from intervals import difference_interval, mean_interval, plus_minus
-from run_records import Group, Record, load_group
-from verdict import caveats, judge
+from rlhf_tools import report, sweep
+from rlhf_tools.intervals import difference_interval, mean_interval, plus_minus
+from rlhf_tools.run_records import Group, Record, load_group
+from rlhf_tools.verdict import caveats, judge
 
 
 def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **settings):
@@ -67,6 +67,55 @@ def test_equal_groups_rarely_raise_an_alarm(seeds):
 )
 def test_verdicts(candidate, word):
     assert verdict(**candidate).word == word
+
+
+def test_a_moving_reference_is_judged_by_the_kl_from_the_initial_model():
+    generator = np.random.default_rng(0)
+    baseline, moving = simulated(generator, noise=0.03), simulated(generator, noise=0.03, kl=32)
+    for run in moving.runs:
+        run.held_out = {"kl": 0.01, "kl_initial": run.updates[-1]["objective/kl"]}
+        run.updates = [row | {"objective/kl": 0.01} for row in run.updates]
+    found = judge(baseline, moving)
+    assert found.word != "better" and "from the initial model" in found.reason
+    assert "A verdict uses kl_initial" in " ".join(caveats([baseline, moving]))
+
+
+def reward_runs(folder, name, values):
+    for seed, value in enumerate(values):
+        run = Path(folder, f"seed{seed}")
+        run.mkdir(parents=True)
+        (run / "args.json").write_text(json.dumps({"seed": seed}))
+        (run / "summary.json").write_text(json.dumps({"reward_model": {name: value}}))
+        write_rows(run / "reward_metrics.jsonl", [{"global_step": 0, "train_reward/minibatch/loss": 1}])
+
+
+@pytest.mark.parametrize("name", ["accuracy", "correlation"])
+def test_reward_runs_get_a_verdict_and_files_for_a_paper(name):
+    reward_runs("low", name, [0.55, 0.57, 0.59])
+    reward_runs("high", name, [0.98, 0.99, 1.0])
+    assert judge(load_group("high"), load_group("low")).word == "worse"
+    report.report("low", ("high",), Path("out"), names=("Plain", "=Margin"))
+    text = Path("out/report.md").read_text()
+    assert f"**better**: =Margin. {name} differs by +0.42" in text and "![Curves](report.png)" in text
+    assert "Plain: 3 seeds" in text and "± and the shaded bands are 95% intervals" in text
+    rows = list(csv.reader(Path("out/report.csv").read_text().splitlines()))
+    assert (
+        len(rows) == 7 and rows[0][-1] == f"reward_model/{name}" and rows[-1] == ["'=Margin", "high/seed2", "2", "1.0"]
+    )
+    assert Path("out/report.pdf").read_bytes().startswith(b"%PDF")
+
+
+def test_one_seed_has_no_interval_and_a_judge_without_a_sign_no_positive_share(tiny, monkeypatch, capsys):
+    monkeypatch.setattr(report, "plot", lambda *_: b"")
+    report.report(str(train(tiny)), output_dir=Path("out"))
+    shown = capsys.readouterr().out + Path("out/report.md").read_text() + Path("out/report.html").read_text()
+    assert "reward_model/accuracy" in shown and not re.search(r"±|\bnan\b|judge_positive", shown)
+
+
+def test_a_report_against_the_baseline_shows_the_diff(tiny):
+    baseline, mine = load_group(str(ROOT / "benchmark/baseline")), load_group(str(train(tiny)))
+    mine.runs[0].code["script"] = baseline.runs[0].code["script"].replace("def gae(", "def my_gae(")
+    assert "+def my_gae(" in report.code_diff(baseline, mine) and "judge_positive" in baseline.runs[0].held_out
 
 
 def test_scores_are_compared_only_on_one_scale():
@@ -131,12 +180,13 @@ def test_a_real_run_and_the_committed_baseline_load(tiny):
 def test_wandb_runs_are_filtered_and_resumed_rows_count_once(monkeypatch):
     history = [{"global_step": step, "objective/kl": kl, "_step": 0} for step, kl in [(0, 0), (1, 9), (1, 2)]]
     history.append({"global_step": 0, "train_reward/minibatch/loss": 1.0, "objective/kl": None})
+    history.append({"after/judge": 3.0, "reward_model/accuracy": 0.5})
     run, asked = SimpleNamespace(name="a", config={}, state="crashed", scan_history=lambda: history), []
     monkeypatch.setattr("wandb.Api", lambda: SimpleNamespace(runs=lambda *query: asked.append(query) or [run]))
     (record,) = load_group("wandb:me/rlhf?exp_name=mine&lr=0.1&git_commit=1234567").runs
     assert asked == [("me/rlhf", {"config.exp_name": "mine", "config.lr": 0.1, "config.git_commit": "1234567"})]
     assert [row["objective/kl"] for row in record.updates] == [0, 2] and len(record.reward_steps) == 1
-    assert not record.finished
+    assert not record.finished and (record.held_out, record.reward_model) == ({"judge": 3}, {"accuracy": 0.5})
 
 
 def test_what_is_sent_to_wandb(monkeypatch, capsys):
@@ -226,6 +276,7 @@ def test_the_batch_file_for_slurm(monkeypatch):
     cluster = sweep.slurm_executor(Path("slurm"), "gpu", 4, 2, 3, "--mem=64G --account=lab --exclusive")
     lines = cluster._executor._make_submission_file_text("command", "id").splitlines()
     options = "--gres=gpu:4 --mem=64G --account=lab --exclusive --requeue --time=120 --partition=gpu --signal=USR2@90"
+    options += " --ntasks=1"
     assert {f"#SBATCH {option}" for option in options.split()} <= set(lines)
     assert not any("gpus-per" in line for line in lines)
     monkeypatch.setattr("psutil.Process.children", lambda _: [])

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 import torch
 
-import export_policy
 import train_policy_sentiment as script
 import train_reward_sentiment
 from helpers import (
@@ -30,6 +29,7 @@ from helpers import (
     weights,
     write_rows,
 )
+from rlhf_tools import export_policy
 
 # The judge is called once for the labels, then once per update.
 OPTIONS = dict(judge=f"{PLANTED}:faulty_vowels", total_episodes=48, save_interval=2, kl_target=0.1, kl_horizon=50)

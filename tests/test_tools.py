@@ -38,14 +38,14 @@ def helps(pairs):
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path):
-    shutil.copytree(ROOT / "benchmark", "source/benchmark")
+    shutil.copytree(ROOT / "rlhf_tools", "source/rlhf_tools")
     for path in [*ROOT.glob("train_*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, "source")
     finish(start("-m", "pip", "install", "--no-deps", "--no-index", "--no-build-isolation", "-t", "site", "./source"))
     shutil.rmtree("source")
-    files = [path for path in TOOLS if path.stem != "speed_trl"] + sorted(ROOT.glob("examples/[dgr][plr]*.py"))
+    files = TOOLS + [path for path in sorted(ROOT.glob("examples/*.py")) if "script.main(" in path.read_text()]
     pairs = [(path.parent, path) for path in files] + [("site", f"site/bin/{name}") for name in COMMANDS]
-    assert helps(pairs) == len(pairs) > 20
+    assert helps(pairs) == len(pairs) > 20 and Path("site/rlhf_tools/label_in_browser.html").exists()
 
 
 @pytest.mark.parametrize(

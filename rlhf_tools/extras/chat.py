@@ -160,7 +160,8 @@ def scoring_template(codec: Any, settings: Row) -> str:
     opening = (
         f"{{% set eos_token = {eos} %}}"
         "{% set scored = messages[-1] if messages[-1].role == 'assistant' else none %}{% if scored %}"
-        f"{{% set messages = messages[:-2] + [dict(messages[-2], content={prefix} + messages[-2].content + {suffix})] %}}"
+        f"{{% set asked = dict(messages[-2], content={prefix} + messages[-2].content + {suffix}) %}}"
+        "{% set messages = messages[:-2] + [asked] %}"
         "{% set add_generation_prompt = true %}{% endif %}{{ '' }}"
     )
     closing = f"{{{{ scored.content + {ending} if scored else '' }}}}"

@@ -1,0 +1,124 @@
+"""What matters on GPUs, as far as this machine can show it. benchmark/gpu_check.py runs these with TF32 on."""
+
+from pathlib import Path
+
+import pytest
+import torch
+import transformers
+from torch._subclasses import FakeTensorMode
+
+import train_policy_sentiment as script
+from helpers import PLANTED, ROOT, finish, flags, free_port, load, metrics, start, train
+from rlhf_tools import sweep
+from rlhf_tools.extras import memory
+
+QWEN_06B = dict(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
+QWEN_06B |= dict(num_key_value_heads=8, head_dim=128, vocab_size=151936, tie_word_embeddings=True)
+
+
+def test_the_default_precision_keeps_the_first_ratio_at_one(tiny):
+    for row in metrics(train(tiny, lr=0)):
+        assert abs(row["objective/kl"]) < 1e-2 and row["ppo/policy/approxkl"] < 1e-6 and not row["ppo/policy/clipfrac"]
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_two_gpus_give_the_first_update_of_one(tiny):
+    command = [
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        2,
+        "--main_process_port",
+        free_port(),
+    ]
+    output = finish(start(*command, ROOT / "train_policy_sentiment.py", *flags(tiny, reward=f"{PLANTED}:vowels")))
+    one = train(tiny, output_dir="one", reward=f"{PLANTED}:vowels")
+    assert metrics(Path("run"))[0] == pytest.approx(metrics(one)[0], abs=2e-2) and "destroy_process_group" not in output
+
+
+def test_heads_and_entropy_have_neither_autocast_nor_tf32(tiny, monkeypatch):
+    monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
+    args, inputs = load(tiny)
+    learner, tokens, seen = script.make_models(args, inputs, inputs.judge).learner, script.pad([[1, 2, 3]]), {}
+
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, arguments=(), options=None):
+            result = function(*arguments, **options or {})
+            if isinstance(result, torch.Tensor) and result.shape in ((1, 2, 30), (1, 2, 1)):  # a head's
+                seen.setdefault(result.shape, torch.get_float32_matmul_precision())
+            return result
+
+    torch.set_float32_matmul_precision("high")
+    try:
+        with script.autocast(), Watching():
+            _, entropy, _ = learner(tokens, 2)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    distributions = learner.policy(tokens, 2)[1]
+    torch.testing.assert_close(entropy, -(distributions.exp() * distributions).sum(-1))
+    assert seen[1, 2, 30] == "highest"
+
+
+@pytest.mark.parametrize(
+    ("config", "query_length", "response_length"),
+    [
+        (transformers.Qwen3Config(**QWEN_06B), 64, 24),
+        (transformers.Qwen3Config(**QWEN_06B), 500, 75),
+        (transformers.GPT2Config(), 64, 24),
+    ],
+)
+def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, query_length, response_length):
+    length = query_length + response_length
+    settings = vars(script.Args(query_length=query_length, response_length=response_length))
+    rows, kept = memory.rows_that_fit(config, settings, length, 24 * 2**30), {}
+
+    def count(tensor):
+        kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes(), tensor
+        return tensor
+
+    with FakeTensorMode(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
+        model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        mask = torch.ones(rows, 1, length, length, dtype=torch.bool)
+        tokens = torch.zeros(rows, length, dtype=torch.long)
+        logits = model(tokens, attention_mask=mask, logits_to_keep=response_length, use_cache=False).logits
+        (logits / 0.7).log_softmax(-1).exp()
+    weights = 4 * model.num_parameters()
+    # The saved tensors include the policy's weights. Beside them: two more models, gradients, Adam, and the backward pass.
+    needed = sum(size for size, _ in kept.values()) + 5 * weights + 3 * 4 * logits.numel()
+    assert 0.4 * 24 * 2**30 < needed < 0.9 * 24 * 2**30
+
+
+def test_an_error_on_another_process_is_printed_and_a_finished_run_destroys_its_group(tiny):
+    Path("mine.py").write_text("""
+import atexit, os, sys, torch, train_policy_sentiment as script
+def load(*_):
+    raise torch.OutOfMemoryError("no room")
+if os.environ["RANK"] == os.environ.get("FAILING"):
+    script.load_pretrained = load
+atexit.register(lambda: print("group left:", torch.distributed.is_initialized()))
+script.main()
+""")
+
+    def pair(**environment):
+        environment |= dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
+        environment |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), PYTHONPATH=str(ROOT))
+        return [start("mine.py", *flags(tiny, resume=True), RANK=x, LOCAL_RANK=x, **environment) for x in "01"]
+
+    first, second = pair(FAILING="1")
+    output = finish(second, 2)
+    first.kill()
+    assert "Error in process 1: " in output and "no room" in output and "group left: False" in output
+
+
+def test_a_sweep_gives_each_worker_its_gpus(monkeypatch):
+    Path("show.py").write_text("import os, time\nprint(os.environ['CUDA_VISIBLE_DEVICES'])\ntime.sleep(1)\n")
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
+    sweep.sweep(Path("show.py"), Path("out"), seeds=(1, 2), workers=2)
+    assert {path.read_text() for path in Path("out").glob("*.log")} == {"4,5\n", "6,7\n"}
+    assert sweep.gpu_shares(6) == ["4", "5", "6", "7", "4", "5"]
+
+
+def test_a_slurm_job_with_several_gpus_starts_a_process_for_each(capsys):
+    sweep.sweep(Path(script.__file__), Path("out"), seeds=(1,), slurm_partition="gpu", slurm_gpus=8, dry_run=True)
+    assert "accelerate.commands.launch --multi_gpu --num_processes 8 " in capsys.readouterr().out
