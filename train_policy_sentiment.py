@@ -1479,12 +1479,13 @@ def is_blank(text: str) -> bool:
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """Its file is imported with its folder on the path, for its siblings and for a process pool."""
+    """Under its file's name if that is free, and with its folder on the path, for siblings and for a process pool."""
     with blame(f"cannot load {spec}", remedy="Give FILE.py:NAME."):
         path, name = Path(spec.rpartition(":")[0]).expanduser().resolve(), spec.rpartition(":")[2]
-        found: Any = importlib.util.spec_from_file_location(f"user_{path.stem}".replace(".", "_"), path)
-        sys.path.insert(0, str(path.parent))
-        if getattr(sys.modules.get(found.name), "__file__", None) != str(path):
+        is_taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
+        found: Any = importlib.util.spec_from_file_location(f"file_{abs(hash(path))}" if is_taken else path.stem, path)
+        if found.name not in sys.modules:
+            sys.path.insert(0, str(path.parent))
             sys.modules[found.name] = importlib.util.module_from_spec(found)
             exec(found.loader.source_to_code(path.read_bytes(), path), vars(sys.modules[found.name]))  # no stale .pyc
         require(callable(getattr(sys.modules[found.name], name, None)), f"{path.name} defines no function {name!r}")
@@ -1533,7 +1534,7 @@ class Classifier:
     tokenizer: Any
     form: str | None = None  # that of --reward-format or --judge-format
 
-    def encode(self, query: str, response: str, source: Tokens = ()) -> list[int]:
+    def encode(self, query: str, response: str, source: Any = None) -> list[int]:
         args, tokenizer, config = self.args, self.tokenizer, self.model.config
         text, add_special = query + response, not hasattr(config, "trained_for")  # ours reads only what was sampled
         if self.form or args.chat or (text.startswith(str(tokenizer.bos_token)) if add_special else args.stop_at_eos):
@@ -1625,8 +1626,8 @@ def evaluate_reward_model(args: Args, model: Scorer, labels: list[Label]) -> dic
     for prefix, outputs in {"": rewards, "length_": lengths}.items() if kind != "best" else ():
         pairs = torch.stack([outputs[:, 0] if kind == "score" else outputs[:, 1] - outputs[:, 0], targets])
         ranks = sum(torch.searchsorted(pairs.sort().values, pairs, side=side) for side in ("left", "right"))
-        for name, values in ("correlation", pairs), ("rank_correlation", torch.as_tensor(ranks).float()):
-            results[prefix + name] = F.cosine_similarity(*values - values.mean(1, keepdim=True), dim=0).item()
+        for name, (x, y) in ("correlation", pairs), ("rank_correlation", torch.as_tensor(ranks).float()):
+            results[prefix + name] = F.cosine_similarity(x - x.mean(), y - y.mean(), dim=0).item()
     if kind != "score":  # the 95% interval counts each query once, and is at least Wilson's for equal answers
         correct = agreement(kind, rewards, targets).cpu().numpy()
         errors = np.bincount(np.unique_inverse([hash(tuple(x.query)) for x in labels])[1], correct - correct.mean())
@@ -1726,6 +1727,7 @@ def read_jsonl(path: Path) -> list[Row]:
 def atomic(path: Path) -> Iterator[Path]:
     """Write a file or folder under another name, and rename it once it is whole."""
     failure = blame(f"cannot write {path}", remedy="If the disk is full, make room and pass --resume.")
+    path.parent.mkdir(exist_ok=True)
     with failure, tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
         yield Path(folder, path.name)
         for written in filter(Path.is_file, Path(folder).rglob("*")):
@@ -1775,7 +1777,7 @@ class Run:
 
     def __init__(self, args: Args, digests: Row, code: dict[str, tuple[Path, bytes]] | None = None) -> None:
         self.args, self.folder, self.code = args, Path(str(args.output_dir)), code or {}
-        self.lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        self.lock = filelock.FileLock(self.folder.resolve() / ".lock", timeout=0, is_singleton=True)
         self.wandb: Any = None
         self.wandb_failed, self.stops, self.place = False, extra("stops"), ""  # the place is for error messages
         self.unsaved: Row | None = None  # the state after the last finished step, if no checkpoint has it
@@ -1849,7 +1851,6 @@ class Run:
 
     def save_checkpoint(self, snapshot: Row | None = None) -> None:
         kept = [self.folder / f"checkpoints/{self.state['saves'] + ahead:06}.pt" for ahead in (0, 1)]
-        kept[1].parent.mkdir(exist_ok=True)
         with atomic(kept[1]) as partial:
             torch.save((snapshot or self.snapshot()) | {"saves": self.state["saves"] + 1}, partial)
             read_checkpoint(partial, mmap=True)
@@ -1906,7 +1907,7 @@ class Run:
             self.wandb_failed = True
 
     def close(self) -> None:
-        self.lock.release()
+        self.lock.release(force=True)
         with suppress(Exception):
             self.wandb.finish(exit_code=int(not (self.folder / "summary.json").exists()))
 
@@ -1923,7 +1924,6 @@ def save_reward_model(args: Args, codec: Codec, model: RewardModel, path: Path) 
     config.pad_token_id, config.vocab_size = tokenizer.pad_token_id, max(config.vocab_size, len(tokenizer))
     config.num_labels, config.problem_type, config.format_version = 1, "regression", FORMAT_VERSION
     config.trained_for = {x: vars(args)[x] for x in ("task", "response_length", "truncate_text", "chat", "stop_at_eos")}
-
     weights = {name: weight.cpu() for name, weight in body.state_dict().items()}
     embedding = next(f"{name}.weight" for name, part in body.named_modules() if part is body.get_input_embeddings())
     weights[embedding] = F.pad(weights[embedding], (0, 0, 0, config.vocab_size - len(weights[embedding])))
@@ -2158,7 +2158,7 @@ def keep_scorer(args: Args, inputs: Inputs, run: Run, scorer: Scorer) -> None:
     members = {f"member{n}": model for n, model in enumerate(parts or [x.model for x in trainings], 1)}
     results["members"] = list(members)
     say(f"It is no single reward model, so {path} holds its members: {', '.join(members)}.")
-    on_main(lambda: (shutil.rmtree(path), path.mkdir()))
+    on_main(shutil.rmtree, path)
     for name, member in members.items():
         on_main(save_reward_model, args, inputs.codec, member, path / name)
 
@@ -2386,7 +2386,7 @@ def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
     """Parse twice: for the preset, then on top of it, so that explicit flags win. `settings` may extend Args."""
     argv = process.as_switches(argv, settings) if (process := extra("process")) else argv  # for `wandb agent`
     given = tyro.cli(settings, args=[word for word in argv if word not in ("-h", "--help")])
-    automatic = ("paper", "there is a") if PartialState().device.type == "cuda" else ("small", "there is no")
+    automatic: Any = ("paper", "there is a") if PartialState().device.type == "cuda" else ("small", "there is no")
     preset, reason = (automatic[0], f"{automatic[1]} CUDA GPU") if given.preset == "auto" else (given.preset, "asked")
     own = () if settings is Args else inspect.get_annotations(settings)  # its own defaults win over the preset's
     defaults = settings(**{name: x for name, x in vars(default_args(given.task, preset)).items() if name not in own})

@@ -1,6 +1,7 @@
 """Reward functions to copy. Use one with `--reward examples/rewards.py:NAME` or `--judge examples/rewards.py:NAME`.
 
 Each gets the queries and responses of a whole batch as text, and returns one number per response.
+Without --stop-at-eos, a response may hold the text <|endoftext|>, whose letters a careless function would count.
 """
 
 import functools
@@ -47,3 +48,16 @@ def real_and_varied(queries: list[str], responses: list[str]) -> list[float]:
         made_up = sum(len(word) for word in found if word not in dictionary())
         scores.append(5 * (real - made_up) / max(len(response), 1))
     return scores
+
+
+def rouge_1(
+    queries: list[str], responses: list[str], highlights: list[str] | None = None, summary: list[str] | None = None
+) -> list[float]:
+    """Of each response's first line, in percent, against the column `highlights` (CNN/DM) or `summary` (TL;DR)."""
+    from rouge_score.rouge_scorer import RougeScorer
+
+    if not (references := highlights or summary):
+        raise ValueError("--queries needs a column highlights or summary")
+    scorer = RougeScorer(["rouge1"], use_stemmer=True)
+    lines = [re.split(r"\n|<\|\w+\|>", response.strip())[0] for response in responses]
+    return [100 * scorer.score(*pair)["rouge1"].fmeasure for pair in zip(references, lines, strict=True)]

@@ -98,7 +98,7 @@ def with_columns(row: Row, columns: dict[str, str]) -> Row:
     named = {ours: look_up(row, theirs) for ours, theirs in columns.items() if theirs}
     used = set(map(field_name, columns.values()))
     if columns.keys() & {"chosen", "sample"}:
-        others = (*PROMPT_FIELDS, "system") if "prompt" not in columns else ("system",)
+        others: tuple[str, ...] = (*PROMPT_FIELDS, "system") if "prompt" not in columns else ("system",)
         others += () if "score" in columns or "chosen" in columns else ("score", "helpfulness", "rating", "label")
     elif columns.get("prompt") == "" and row.keys() >= {"chosen", "rejected"}:
         others = ("chosen", "rejected")

@@ -123,7 +123,7 @@ def seeds_csv(groups: list[Group]) -> str:
     """A row per finished run. A spreadsheet would take a text that starts with = for a formula."""
     runs = [(group, run) for group in groups for run in group.finished]
     names = list(dict.fromkeys(name for _, run in runs for name in final_results(run)))
-    rows = [["group", "run", "seed", *names]]
+    rows: list[list[object]] = [["group", "run", "seed", *names]]
     rows += [[g.name, run.name, run.settings.get("seed"), *map(final_results(run).get, names)] for g, run in runs]
     table = csv.writer(text := io.StringIO())
     table.writerows([re.sub(r"^(?=[-=+@\t\r])", "'", x) if isinstance(x, str) else x for x in row] for row in rows)

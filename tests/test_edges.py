@@ -31,7 +31,7 @@ from test_evaluation import results
 from test_responses import TEMPLATE, chat, pieces, templated  # noqa: F401
 
 TOKENS = torch.tensor([[3, 4, 5, 6, 7, 8]])
-LENGTH_TASK = "def f(queries, responses):\n    return [{} + 2 - abs(len(x) - 3 - len(q) % 3) / 4 for q, x in zip(queries, responses)]\n"
+LENGTH_TASK = "def f(qs, xs):\n    return [{} + 2 - abs(len(x) - 3 - len(q) % 3) / 4 for q, x in zip(qs, xs)]\n"
 
 
 @pytest.mark.parametrize(("example", "shift"), [(None, 0), (None, 5), (None, -5), (rloo, 5), (grpo, -5)])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import rewards
+import summaries
 import train_policy_tldr
 import train_supervised
 from helpers import PLANTED, load, metrics, train, write_rows
@@ -98,3 +100,18 @@ def test_supervised_examples_leave_out_held_out_posts_and_cover_plain_text(tiny)
     Path("text.txt").write_text("one two three.\nfour five six.\n")
     examples = train_supervised.read_examples(args, codec, "text.txt")
     assert "".join(codec.decode(given + target) for given, target in examples) == Path("text.txt").read_text()[:30]
+
+
+def test_the_summary_table_has_every_system_and_its_judge_is_its_measure(tiny, capsys):
+    rows = [{"article": f"a b c {row['query']}.", "highlights": "a b d"} for row in metrics(tiny, "queries.jsonl")[:40]]
+    sizes = "--query-length 16 --response-length 5 --num-labels 48 --total-episodes 32 --normalize-samples 16"
+    summaries.summaries(
+        write_rows("a.jsonl", rows), Path("out"), (1,), flags=f"{sizes} --base-model {tiny} --threads 1"
+    )
+    found = json.loads(Path("out/results.json").read_text())
+    assert list(found) == ["lead", "zero-shot", "supervised", "RL", "supervised + RL", "reference"]
+    expected = rewards.rouge_1([], ["a b c\nd"], ["a b d"])
+    assert [found["lead"][0]["rouge1"]] == expected == pytest.approx([200 / 3]) and found["reference"][0][
+        "rouge1"
+    ] == 100
+    assert Path("out/rl/1/reward_model").exists() and "mock labels" in capsys.readouterr().out

@@ -84,7 +84,7 @@ def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, 
         logits = model(tokens, attention_mask=mask, logits_to_keep=response_length, use_cache=False).logits
         (logits / 0.7).log_softmax(-1).exp()
     weights = 4 * model.num_parameters()
-    # The saved tensors include the policy's weights. Beside them: two more models, gradients, Adam, and the backward pass.
+    # Saved tensors include the policy's weights. Beside them: two more models, gradients, Adam and the backward pass.
     needed = sum(size for size, _ in kept.values()) + 5 * weights + 3 * 4 * logits.numel()
     assert 0.4 * 24 * 2**30 < needed < 0.9 * 24 * 2**30
 

@@ -111,7 +111,7 @@ def test_an_unchanged_run_loads_its_model_once(tiny, monkeypatch):
 
 def test_a_sampler_reads_a_flag_and_a_metric_keeps_its_name(tiny):
     field = '    top_k: int = 99\n    """Sample among this many."""\n    whiten_rewards: bool'
-    keep = "    return logprobs.masked_fill(logprobs < logprobs.topk(args.top_k).values[:, -1:], -math.inf).log_softmax(-1)\n"
+    keep = "    return logprobs.masked_fill(logprobs < logprobs.topk(args.top_k).values[:, -1:], -math.inf)\n"
     log = "        training.log(rollout, steps, metrics)\n"
     mine = '        metrics["mine"], steps[-1]["last"] = update, torch.tensor(2.0)\n'
     train = edited(("    whiten_rewards: bool", field), ("    return logprobs\n", keep), (log, mine + log))

@@ -76,7 +76,7 @@ import multiprocessing, numpy, sibling
 def one(text):
     return sibling.has_e(text)
 def f(queries, responses):
-    with multiprocessing.Pool(1) as pool:
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
         return list(numpy.array(pool.map(one, responses)))
 def g(queries, responses):
     sibling.broken()

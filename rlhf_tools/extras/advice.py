@@ -5,7 +5,7 @@ import sys
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,7 +51,9 @@ def on_settings(settings: Row, model: str, length: int, functions: dict[str, Any
         raise UserError(f"a function takes {', '.join(required)}, which must be columns of --queries. Give that.")
     if settings["micro_batch_size"] or PartialState().device.type != "cuda":
         return settings["micro_batch_size"]
-    return memory.rows_that_fit(config, settings, length, memory.memory_size())
+    with suppress(AttributeError, TypeError, ValueError):  # an unusual configuration gets the script's own default
+        return memory.rows_that_fit(config, settings, length, memory.memory_size())
+    return None
 
 
 @contextmanager

@@ -64,7 +64,8 @@ def suffix_of(path: Path) -> str:
 
 
 def read_text(path: Path, encoding: str | None = None) -> str:
-    import chardet
+    with blame("this file needs chardet", ImportError, "In this project's clone, run: pip install ."):
+        import chardet
 
     content = gzip.decompress(path.read_bytes()) if path.suffix.lower() == ".gz" else path.read_bytes()
     sample = re.sub(COLOUR_CODE, b"", content)  # which would pass for binary data

@@ -7,6 +7,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+import joblib
 import psutil
 
 from rlhf_tools.errors import UserError
@@ -40,8 +41,6 @@ def check_launcher() -> None:
 
 def default_threads() -> int:
     """Launchers set OMP_NUM_THREADS=1 unasked, which would leave all cores but one idle."""
-    import joblib
-
     options, environment = launcher()
     if "OMP_NUM_THREADS" in environment or "num_cpu_threads_per_process" in options:
         with suppress(KeyError, ValueError):

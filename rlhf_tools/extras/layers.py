@@ -79,7 +79,7 @@ class PaddedLinear(nn.Linear):
 
 
 @functools.cache
-def beneath(own: type, faster: type) -> type:
+def beneath(own: Any, faster: Any) -> Any:
     """A class whose forward is that of `own`, and whose `super().forward` is that of `faster`."""
     return faster if own is nn.Linear else type(own.__name__, (own, faster), {})
 
@@ -94,9 +94,8 @@ def sped_up(model: Any) -> Any:
             elif type(layer) is Conv1D and on_cpu:
                 twin = CpuConv1D(layer.nf, layer.nx)
             elif isinstance(layer, nn.Linear) and (layer is head or (type(layer) is nn.Linear and on_cpu)):
-                twin = beneath(type(layer), CpuLinear if on_cpu else PaddedLinear)(
-                    layer.in_features, layer.out_features
-                )
+                kinds: Any = type(layer), CpuLinear if on_cpu else PaddedLinear
+                twin = beneath(*kinds)(layer.in_features, layer.out_features)
             else:
                 continue
         if not isinstance(twin, nn.GELU):

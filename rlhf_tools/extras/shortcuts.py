@@ -78,7 +78,7 @@ class Shortcuts:
 
     def __call__(self, *arguments: Any, **options: Any) -> Any:
         if len(arguments) == 1:
-            arguments, options = (), options | {"input_ids": arguments[0]}
+            return self(input_ids=arguments[0], **options)
         ids, mask = options.get("input_ids"), options.get("attention_mask")
         is_sampling = bool(options.get("use_cache")) and not torch.is_grad_enabled()
         if arguments or ids is None or mask is None or mask.ndim != 2 or not (self.offer or is_sampling):

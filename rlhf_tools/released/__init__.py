@@ -52,8 +52,8 @@ class Script:
         return self.names[name] if name in self.names else self.released[name]
 
     def find(self, name: str) -> Any:
-        for module in (module for module, names in MOVED.items() if name in names.split()):
-            return getattr(importlib.import_module(module), name)
+        for place in (place for place, names in MOVED.items() if name in names.split()):
+            return getattr(importlib.import_module(place), name)
         if name in OF_POLICIES.split():
             return getattr(importlib.import_module(f"train_policy_{self.names['DEFAULT_TASK']}"), name)
         for home in () if name.startswith("_") else HOMES:

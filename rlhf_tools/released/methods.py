@@ -168,7 +168,7 @@ class Totals(Lent):
         """It starts empty."""
 
     @property
-    def sums(self: Any) -> dict[str, Tensor]:
+    def sums(self: Any) -> Row:
         return {name: sum(terms.get(name, 0) for terms in self) for share in self for name in share}
 
 

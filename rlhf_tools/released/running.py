@@ -167,7 +167,8 @@ def start_process() -> PartialState:
 
 def forget_run(script: Any, modules: set[str]) -> None:
     for name in sys.modules.keys() - modules:
-        if name.startswith("user_"):
+        file = vars(sys.modules[name]).get("__file__") or sys.prefix
+        if not file.startswith((sys.prefix, sys.base_prefix)) and not name.startswith(("rlhf_tools", "train_")):
             del sys.modules[name]
     script.accelerator.cache_clear()
 

@@ -1,0 +1,120 @@
+"""The paper's summarisation table at CPU scale: the lead, zero-shot, supervised, RL, and supervised + RL.
+
+python benchmark/summaries.py articles.jsonl runs/summaries --seeds 1 2 3
+
+The labels are mock labels. ROUGE-1 against the reference summary picks the best of four samples, a reward model learns
+from those choices, and PPO optimises that model. So the judge is also the measure.
+"""
+
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import transformers
+from matplotlib.figure import Figure
+
+import train_policy_tldr as script
+from checkout import ROOT, UserError, run_tool, split_flags
+from rlhf_tools.evaluate import first_line, reference_summaries, write_samples
+from rlhf_tools.intervals import mean_interval, plus_minus
+from rlhf_tools.summary_metrics import summary_metrics
+from train_supervised import train_supervised
+
+RL = "--preset small --query-length 72 --response-length 32 --held-out-fraction 0.2 --num-labels 640"
+RL += " --total-episodes 960 --kl-coef 0.03 --eval-episodes 80 --resume"
+JUDGE = f"{ROOT / 'examples/rewards.py'}:rouge_1"
+COLUMNS = ("rouge1", "rouge2", "rougeL", "words", "novel_2grams", "copied_sentences")
+Results = dict[str, list[dict[str, float]]]  # each system's means, per seed
+
+
+def train(words: list[str], folder: Path, seed: int, with_supervised: bool) -> dict[str, str]:
+    """Returns each system's model."""
+    args, supervised = script.parse_args(words), folder / "supervised" / str(seed)
+    if not supervised.exists():
+        names = ("task", "base_model", "trainable_layers", "query_length", "response_length", "held_out_fraction")
+        settings = {name: vars(args)[name] for name in (*names, "seed", "threads")}
+        train_supervised(str(args.queries), supervised, lr=3e-4, **settings)
+    models = {"zero-shot": args.base_model, "supervised": str(supervised)}
+    starts = {"RL": ("rl", args.base_model)}
+    starts |= {"supervised + RL": ("supervised-rl", str(supervised))} if with_supervised else {}
+    for system, (name, base_model) in starts.items():
+        script.main([*words, "--base-model", base_model, "--output-dir", str(folder / name / str(seed))])
+        models[system] = str(folder / name / str(seed) / "policy")
+    return models
+
+
+def summarise(words: list[str], models: dict[str, str]) -> tuple[list[tuple[str, str]], dict[str, list[str]]]:
+    """Each held-out article with its reference, and each system's summaries. All get the same random draws."""
+    args = script.parse_args(words)
+    inputs = script.load_inputs(args)
+    script.split_queries(args, inputs)
+    codec, references = inputs.codec, reference_summaries(script, args, inputs.codec)
+    if not (queries := [query for query in inputs.held_out if tuple(query) in references]):
+        raise UserError("no held-out article has a field `highlights` or `summary`.")
+    articles = [references[tuple(query)] for query in queries]
+    written = {"lead": [codec.decode(codec.encode(text)[: args.response_length]) for text, _ in articles]}
+    for system, name in models.items():
+        model = script.load_pretrained(transformers.AutoModelForCausalLM, name)
+        rows = write_samples(script, args, inputs, script.LanguageModel(model, None, args.temperature), None, queries)
+        written[system] = [first_line(row["response"]) for row in rows]
+    return articles, written
+
+
+def means(articles: list[tuple[str, str]], summaries: list[str]) -> dict[str, float]:
+    rows = [summary_metrics(text, x, reference) for (text, reference), x in zip(articles, summaries, strict=True)]
+    names = dict.fromkeys(name for row in rows for name in row)
+    return {name: float(np.mean([row[name] for row in rows if name in row])) for name in names}
+
+
+def draw(results: Results, path: Path) -> None:
+    figure = Figure((5.5, 3.8), layout="constrained")
+    axes = figure.add_subplot(xlabel="n", ylabel="n-grams that the article lacks (%)", xticks=[1, 2, 3, 4])
+    for system, seeds in results.items():
+        shares = [np.mean([row.get(f"novel_{n}grams", np.nan) for row in seeds]) for n in (1, 2, 3, 4)]
+        axes.plot([1, 2, 3, 4], shares, "o-", label=system)
+    axes.legend()
+    figure.savefig(path)
+
+
+def summaries(
+    articles: str,
+    output_dir: Path,
+    /,
+    seeds: tuple[int, ...] = (1, 2, 3),
+    task: Literal["cnndm", "tldr"] = "cnndm",
+    supervised_rl: bool = True,
+    flags: str = "",
+) -> None:
+    """Train into OUTPUT_DIR/SYSTEM/SEED, or go on with what is there. ARTICLES have `highlights` or a `summary`.
+
+    Args:
+        seeds: Each has its own supervised model, labels and RL runs.
+        task: How the texts are prepared and prompted.
+        supervised_rl: Also run RL from the supervised model, which doubles the time.
+        flags: For every RL run, in quotes: --flags="--threads 1".
+    """
+    if not seeds:
+        raise UserError("--seeds must not be empty.")
+    results: Results = {}
+    for seed in seeds:
+        words = [*RL.split(), "--task", task, "--queries", articles, "--judge", JUDGE, "--seed", str(seed)]
+        words += split_flags("--flags", flags)
+        texts, written = summarise(words, train(words, output_dir, seed, supervised_rl))
+        for system, own in (written | {"reference": [reference for _, reference in texts]}).items():
+            results.setdefault(system, []).append(means(texts, own))
+    for index, (text, reference) in enumerate(texts[:3]):
+        print(f"\n{text[:300]!r}\n  {'reference':17}{reference!r}")
+        print("\n".join(f"  {system:17}{own[index]!r}" for system, own in written.items()))
+    print(f"\n{len(texts)} held-out articles; means over {len(seeds)} seeds, with 95% intervals.")
+    print("The labels are mock labels, and their judge is ROUGE-1, which is also the measure.")
+    print(" " * 16 + "".join(f"{name:>18}" for name in COLUMNS))
+    for system, rows in results.items():
+        cells = (plus_minus(*mean_interval([row.get(name, np.nan) for row in rows]), ".1f") for name in COLUMNS)
+        print(f"{system:16}" + "".join(f"{cell:>18}" for cell in cells))
+    script.write_json(output_dir / "results.json", results)
+    draw(results, output_dir / "novel_ngrams.png")
+    print(f"Figure: {output_dir / 'novel_ngrams.png'}")
+
+
+if __name__ == "__main__":
+    run_tool(summaries)
