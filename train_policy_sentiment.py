@@ -1072,7 +1072,7 @@ def to_tokens(codec: Codec, value: Any, clean: Callable[[str], str] = str) -> li
     """A field holds text, or GPT-2's token ids as in the original's labels."""
     if isinstance(value, str | int | float | None):
         text = "" if value is None else str(value)  # tokenizing the middle of a huge one would only take gigabytes
-        return codec.encode(clean(text if len(text) <= 10**6 else text[:500_000] + text[-500_000:]))
+        return codec.encode(clean(text if len(text) <= 300_000 else text[:150_000] + text[-150_000:]))
     if not isinstance(value, list) or not all(type(x) is int and (0 <= x <= 50256 or x == OPENAI_PAD) for x in value):
         raise UserError(f"{str(value)[:60]!r} is neither text nor a list of GPT-2 token ids")
     tokens = [token for token in value if token != OPENAI_PAD]
@@ -1104,7 +1104,7 @@ def make_response(args: Args, codec: Codec, value: Any, continues: bool) -> list
     """With --stop-at-eos it ends as a sampled one does, because that is where the reward model is read."""
     tokens = to_tokens(codec, value)
     if args.chat or (continues and codec.marks_text_start):
-        text = value[:500_000] if isinstance(value, str) else codec.decode(tokens)
+        text = value[:150_000] if isinstance(value, str) else codec.decode(tokens)
         tokens = codec.encode_continuation(extra("chat").answer(codec, text, vars(args)) if args.chat else text)
     is_open = tokens and codec.eos is not None and tokens[-1] not in spellings(codec.eos)
     return tokens + spellings(codec.eos)[:1] if is_open else tokens

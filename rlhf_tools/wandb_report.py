@@ -3,13 +3,14 @@
 from typing import Any
 
 import wandb
-import wandb_workspaces.reports.v2 as wr
 
 from rlhf_tools.errors import UserError
 from rlhf_tools.run_records import Group
 
 
 def publish(path: str, groups: list[Group], metrics: list[str], against_kl: list[str], summary: str) -> str:
+    import wandb_workspaces.reports.v2 as wr  # of the `benchmark` extra
+
     entity, _, project = path.partition("/")
     if not entity or not project:
         raise UserError("--wandb-report takes ENTITY/PROJECT.")

@@ -86,8 +86,8 @@ def test_any_text_survives_a_csv_file(cells, delimiter):
 
 
 def test_decimal_commas():
-    Path("a.csv").write_text("Query;Sample;Score\na;b;1,250\nc;d;\N{MINUS SIGN}0,5\n")
-    assert [target for *_, target in read("a.csv")] == [1.25, -0.5]
+    Path("a.csv").write_text("Query;Sample;Score\na;b;1,250\nc;d;\N{MINUS SIGN}0,5\ne;f;－２．５\n")
+    assert [target for *_, target in read("a.csv")] == [1.25, -0.5, -2.5]
 
 
 def test_openai_token_ids_work_with_any_tokenizer(tiny):

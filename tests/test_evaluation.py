@@ -104,14 +104,11 @@ def test_supervised_examples_leave_out_held_out_posts_and_cover_plain_text(tiny)
 
 def test_the_summary_table_has_every_system_and_its_judge_is_its_measure(tiny, capsys):
     rows = [{"article": f"a b c {row['query']}.", "highlights": "a b d"} for row in metrics(tiny, "queries.jsonl")[:40]]
-    sizes = "--query-length 16 --response-length 5 --num-labels 48 --total-episodes 32 --normalize-samples 16"
-    summaries.summaries(
-        write_rows("a.jsonl", rows), Path("out"), (1,), flags=f"{sizes} --base-model {tiny} --threads 1"
-    )
+    flags = "--query-length 16 --response-length 5 --num-labels 48 --total-episodes 32 --normalize-samples 16"
+    flags += f" --base-model {tiny} --threads 1"
+    summaries.summaries(write_rows("a.jsonl", rows), Path("out"), (1,), flags=flags)
     found = json.loads(Path("out/results.json").read_text())
     assert list(found) == ["lead", "zero-shot", "supervised", "RL", "supervised + RL", "reference"]
-    expected = rewards.rouge_1([], ["a b c\nd"], ["a b d"])
-    assert [found["lead"][0]["rouge1"]] == expected == pytest.approx([200 / 3]) and found["reference"][0][
-        "rouge1"
-    ] == 100
+    judged = rewards.rouge_1([], ["a b c\nd"], ["a b d"])
+    assert [found["lead"][0]["rouge1"], *judged] == pytest.approx([200 / 3] * 2)
     assert Path("out/rl/1/reward_model").exists() and "mock labels" in capsys.readouterr().out

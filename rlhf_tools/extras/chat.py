@@ -13,7 +13,7 @@ from rlhf_tools.errors import OtherLayout, UserError, blame
 from rlhf_tools.extras.layouts import is_messages
 from rlhf_tools.extras.tables import Row
 
-LONGEST = 500_000  # characters of a message that are looked at; tokenizing more would take gigabytes
+LONGEST = 150_000  # characters of a message that are looked at; tokenizing more would take gigabytes
 
 
 def chat_text(codec: Any, messages: list[Row]) -> str:
@@ -112,7 +112,7 @@ def fit(codec: Any, value: Any, sampled: Sequence[int], clean: Callable[[str], s
     def render(messages: list[Row]) -> list[int]:
         last = messages[-1] | {"content": settings["query_prefix"] + messages[-1]["content"] + settings["query_suffix"]}
         text = chat_text(codec, [*messages[:-1], last])
-        return codec.encode(text[-4 * LONGEST :])
+        return codec.encode(text[-2 * LONGEST :])
 
     def without(exchanges: int) -> list[Row]:
         return given[: turns[0]] + given[turns[2 * exchanges] :] if exchanges else given

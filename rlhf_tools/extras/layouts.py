@@ -1,11 +1,13 @@
 """Turns rows as people write them into a script's own fields, and says which fields were not used."""
 
 import ast
+import functools
 import inspect
 import itertools
 import json
 import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -19,6 +21,7 @@ from rlhf_tools.output import say
 
 Roles = tuple[list[str], list[str], list[str]]  # the fields of the prompt, the responses and the label
 OWN_NOTES = ("sampled_tokens", "query_hash", "labeler")  # of a run's labels.jsonl
+MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""")
 LIKE_A_PROMPT = "input|question|instruction|context|system|title|body|history|messages|source|document|topic"
 LIKE_A_NOTE = r".*(id|name|date|time|at|url|file)|.*(rater|annotator|labeler|author|user|worker|model|split).*"
 
@@ -29,7 +32,7 @@ def is_messages(value: Any) -> bool:
 
 def messages_in_cell(value: Any) -> Any:
     """A list of messages that a table holds as JSON or as Python prints it. Anything else stays as it is."""
-    if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", value):
+    if isinstance(value, str) and MESSAGES.match(value):
         for parse in json.loads, ast.literal_eval, lambda text: ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text)):
             with suppress(ValueError, SyntaxError, RecursionError, MemoryError):  # the last is NumPy's way
                 return parse(value.strip())
@@ -37,7 +40,7 @@ def messages_in_cell(value: Any) -> Any:
 
 
 def to_number(name: str, value: Any) -> float:
-    text = str(value).strip().replace("\N{MINUS SIGN}", "-")
+    text = unicodedata.normalize("NFKC", str(value)).strip().replace("\N{MINUS SIGN}", "-")
     text = {"true": "1", "false": "0"}.get(text.lower(), text) if name != "best" else text
     if re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", text):
         raise UserError(f"the comma in {name} {text!r} may mark decimals or thousands. Use a decimal point")
@@ -75,11 +78,11 @@ def holds_text(name: str, value: Any) -> bool:
 
 def response_fields(row: Row) -> tuple[list[str], list[str]]:
     """Those of the responses, and that of the label."""
-    samples = list(itertools.takewhile(row.__contains__, (f"sample{i}" for i in itertools.count())))
     if "chosen" in row and "rejected" in row:
         if columns := pointed_columns(row):
             raise OtherLayout(f"chosen and rejected seem to point at the columns {columns}")
         return ["chosen", "rejected"], []
+    samples = list(itertools.takewhile(row.__contains__, (f"sample{i}" for i in itertools.count())))
     if "best" in row and len(samples) > 1:
         return samples, ["best"]
     if "difference" in row and len(samples) == 2:
@@ -94,9 +97,7 @@ def response_fields(row: Row) -> tuple[list[str], list[str]]:
 
 def flattened(row: Row) -> tuple[Row, dict[str, str]]:
     """With our names in our spelling, and summarize-from-feedback's nesting undone. Also each new field's old name."""
-    names = {field_name(name): name for name in row}
-    spelt = {name: plain for plain, name in names.items() if KNOWN_FIELD.fullmatch(plain) or plain == "system"}
-    spelt |= {names[field_name(name)]: name for name in OWN_NOTES if field_name(name) in names}
+    spelt = our_spellings(tuple(row))
     row = {spelt.get(name, name): value for name, value in row.items()}
     if not isinstance(row.get("info"), dict) or row.keys() & set(QUERY_FIELDS):
         return row, {plain: name for name, plain in spelt.items()}
@@ -104,6 +105,14 @@ def flattened(row: Row) -> tuple[Row, dict[str, str]]:
     samples = {f"sample{i}": summary["text"] + "\n" for i, summary in enumerate(summaries)}  # it is scored up to there
     row |= info | samples | ({"best": row.pop("choice")} if samples else {})
     return row, {name: f"info.{name}" for name in info} | dict.fromkeys(samples, "summaries") | {"best": "choice"}
+
+
+@functools.lru_cache(64)
+def our_spellings(names: tuple[str, ...]) -> dict[str, str]:
+    """Of those names that are ours and spelt differently."""
+    others = {field_name(name): name for name in (*OWN_NOTES, "system", "messages", "tools")}
+    ours = {x: field_name(x) if KNOWN_FIELD.fullmatch(field_name(x)) else others.get(field_name(x), x) for x in names}
+    return {name: spelling for name, spelling in ours.items() if spelling != name}
 
 
 def with_dialogue(row: Row, prompt: list[str], responses: list[str], version: int) -> list[str]:
@@ -151,7 +160,7 @@ def in_own_fields(given: Row, labelled: bool, chat: bool, version: int = 3) -> t
             row[name] = to_number(name, row[name])
 
     def as_given(names: list[str]) -> list[str]:
-        return list(dict.fromkeys(old_names.get(name, name) for name in names))
+        return list(dict.fromkeys(old_names.get(name, name) for name in names)) if old_names else names
 
     return row, (as_given(prompt), as_given(responses), as_given(label)), as_given(left)
 

@@ -1,9 +1,11 @@
 """Speed-ups for reading data."""
 
+import gc
 import itertools
 import json
 import sys
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import huggingface_hub
@@ -31,7 +33,8 @@ def encoded_ahead(entries: Iterable[Entry], codec: Any) -> Iterator[Entry]:
     """The same entries. While each is in use, `codec` has its texts ready. A slow source gets a progress bar."""
     entries, pause = iter(entries), 0.1 if sys.stdout.isatty() else 30
     chunk = next_chunk(entries)  # before the bar, which a message about the file would make appear
-    with tqdm(desc="Reading rows", file=sys.stdout, delay=1, leave=False, mininterval=pause) as bar:
+    bar = tqdm(desc="Reading rows", file=sys.stdout, delay=1, leave=False, mininterval=pause)
+    with bar, without_collection():
         while chunk:
             cells = (value for *_, row in chunk for name, value in row.items() if KNOWN_FIELD.fullmatch(name))
             encode_ahead(codec, [text for text in cells if isinstance(text, str) and len(text) < 5000])
@@ -43,9 +46,24 @@ def encoded_ahead(entries: Iterable[Entry], codec: Any) -> Iterator[Entry]:
 
 def encode_ahead(codec: Any, texts: list[str]) -> None:
     """One call for many texts is several times as fast."""
-    texts = [text.encode(errors="replace").decode() for text in texts]
-    options = dict(add_special_tokens=False, return_attention_mask=False, return_token_type_ids=False)
-    codec.ready = dict(zip(texts, codec.tokenizer(texts, **options)["input_ids"] if texts else [], strict=True))
+    codec.ready = {}
+    if texts and codec.tokenizer.is_fast:
+        codec.encode("")  # takes any truncation or padding off the backend
+        texts = [text.encode(errors="replace").decode() for text in texts]
+        encodings = codec.tokenizer.backend_tokenizer.encode_batch_fast(texts, add_special_tokens=False)
+        codec.ready = {text: encoding.ids for text, encoding in zip(texts, encodings, strict=True)}
+
+
+@contextmanager
+def without_collection() -> Iterator[None]:
+    """Rows hold no cycles, and looking for some among all the libraries' objects takes a quarter of the time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def cached_windows(rows: Rows, source: str, settings: Row) -> Rows:
