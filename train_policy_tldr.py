@@ -1348,12 +1348,12 @@ class LanguageModel(nn.Module):
         # Refuse a model that we would get wrong, and do without a cache that gives other outputs.
         tokens = pad([[1, 5, 2, 7, 3, 9, 4], [1, 5, 2, 7]], left=True).to(model.device)
         with torch.no_grad(), patch_environment(ACCELERATE_MIXED_PRECISION="no"), true_fp32(model.device):
-            truth, works = self.predict(tokens[:1], 4, temperature=1)[0][:, :1], False
-            padded = self.predict(tokens, 1, temperature=1)[0][1:]
-            require(padded.allclose(truth, 0, 5e-3), "its output for a token depends on padding or on later tokens")
+            truth, works = self.predict(tokens[:1], 4)[1][0, 0], False  # the state after the fourth token
+            error = self.predict(tokens, 1)[1][1, 0].dist(truth) / truth.norm()
+            require(error < 5e-3, "its output for a token depends on padding or on later tokens")
             with suppress(Exception):
                 (cache := self.predict(tokens[:, :-1], 1, cache=None)[2]).reorder_cache(tokens.new_tensor([1]))
-                works = self.predict(tokens[1:], 1, temperature=1, cache=cache)[0].allclose(truth, 0, 5e-3)
+                works = self.predict(tokens[1:], 1, cache=cache)[1][0, 0].dist(truth) / truth.norm() < 1e-3
         self.cache_name = self.cache_name if works else ""
 
     def predict(self, tokens: Tensor, last: int, temperature: float | None = None, **cached: Any) -> tuple[Any, ...]:
@@ -1737,11 +1737,10 @@ def read_jsonl(path: Path) -> list[Row]:
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
-    """Write a file or folder under another name, and rename it once it is whole."""
     failure = blame(f"cannot write {path}", remedy="If the disk is full, make room and pass --resume.")
     path.parent.mkdir(exist_ok=True)
     with failure, tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
-        yield Path(folder, path.name)
+        yield Path(folder, path.name)  # the file or folder is written here, and renamed once it is whole
         for written in filter(Path.is_file, Path(folder).rglob("*")):
             with written.open("rb+") as file:
                 os.fsync(file.fileno())
@@ -1771,7 +1770,7 @@ def check_folder(args: Args, folder: Path, facts: Row) -> Row | None:
         same += records.same_places(old, new, SOURCES) if (records := extra("records")) else []
         changed = [name for name in new if name not in same and old.get(name) != new[name]]
         changes = "; ".join(f"--{x.replace('_', '-')} was {old.get(x)!r}, now {new[x]!r}" for x in changed)
-        require(not changes, re.sub(r"(--\w+)-digest", r"the data of \1", changes))
+        require(not changes, re.sub(r"(--\w+)-digest", r"the data of \1", changes).replace("--algo", "the algo"))
     return saved
 
 
@@ -2493,6 +2492,7 @@ def main(argv: list[str] | None = None, settings: type[Args] = Args, algorithm: 
 
 if __name__ == "__main__":
     main()
+    PartialState().destroy_process_group()
 else:
     with suppress(ImportError):  # for programs that import a name which only an earlier release defined here
         importlib.import_module("rlhf_tools.released").add_names(globals())

@@ -9,9 +9,9 @@ import sys
 from pathlib import Path
 
 import numpy as np
+from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 
-from checkout import ROOT, UserError, run_tool, split_flags
 from rlhf_tools.intervals import mean_interval, plus_minus
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed

@@ -10,10 +10,10 @@ import runpy
 from pathlib import Path
 
 import numpy as np
+from checkout import ROOT, run_tool, split_flags
 from matplotlib.figure import Figure
 
 import train_policy_sentiment as script
-from checkout import ROOT, run_tool, split_flags
 from overoptimisation import FAR
 from ratings import POLICY, fit, split_ratings
 from rlhf_tools.intervals import mean_interval, plus_minus

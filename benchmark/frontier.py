@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from checkout import UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 from scipy.special import log_softmax
 
 import train_policy_sentiment as script
-from checkout import UserError, run_tool, split_flags
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed
 

@@ -12,8 +12,8 @@ from importlib.metadata import version
 from typing import Literal
 
 import torch
-
 from checkout import ROOT, UserError, run_tool
+
 from speed import Workload, measure
 
 Precision = Literal["fp32", "bf16", "fp16"]

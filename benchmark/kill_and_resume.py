@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from checkout import ROOT, UserError, run_tool, split_flags
+
 from rlhf_tools.run_records import read_log
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Literal
 
 from checkout import ROOT, run_tool
+
 from speed import run_process
 
 WORDS = ["the", "film", "was", "long", "and", "slow", "but", "we", "liked", "its", "quiet", "ending", "very", "much"]

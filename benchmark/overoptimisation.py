@@ -8,9 +8,9 @@ It shares the judge and the first seed's reward model with ratings.py, if both a
 import math
 from pathlib import Path
 
+from checkout import run_tool
 from matplotlib.figure import Figure
 
-from checkout import run_tool
 from ratings import fit, optimise, split_ratings
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed

@@ -11,12 +11,12 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
+from checkout import UserError, run_tool, split_flags
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 import train_policy_sentiment
 import train_reward_sentiment as script
-from checkout import UserError, run_tool, split_flags
 from rlhf_tools.extras import files
 from rlhf_tools.intervals import mean_interval, plus_minus
 

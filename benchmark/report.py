@@ -3,6 +3,7 @@
 import sys
 
 import checkout  # noqa: F401
+
 from rlhf_tools import report
 
 if __name__ == "__main__":

@@ -3,6 +3,7 @@
 import sys
 
 import checkout  # noqa: F401
+
 from rlhf_tools import run_records
 
 sys.modules[__name__] = run_records

@@ -20,10 +20,10 @@ import numpy as np
 import torch
 import transformers
 import tyro
+from checkout import ROOT, UserError, run_tool
 from tokenizers import Tokenizer, models
 
 import train_policy_sentiment as script
-from checkout import ROOT, UserError, run_tool
 from rlhf_tools.extras.layers import cpu_matmul
 
 Program = Literal["ours", "trl", "separate-critic", "top-2", "plain", "lora", "grpo", "trl-lora", "trl-grpo"]

@@ -11,10 +11,10 @@ from typing import Literal
 
 import numpy as np
 import transformers
+from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 
 import train_policy_tldr as script
-from checkout import ROOT, UserError, run_tool, split_flags
 from rlhf_tools.evaluate import first_line, reference_summaries, write_samples
 from rlhf_tools.intervals import mean_interval, plus_minus
 from rlhf_tools.summary_metrics import summary_metrics

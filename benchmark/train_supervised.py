@@ -11,9 +11,9 @@ from typing import Any, Literal
 
 import torch
 import transformers
+from checkout import run_tool
 
 import train_policy_tldr as script
-from checkout import run_tool
 from train_policy_tldr import PAD, UserError, blame
 
 Example = tuple[list[int], list[int]]  # the tokens that are given, and those to predict

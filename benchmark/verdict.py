@@ -3,6 +3,7 @@
 import sys
 
 import checkout  # noqa: F401
+
 from rlhf_tools import verdict
 
 sys.modules[__name__] = verdict
