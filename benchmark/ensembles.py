@@ -51,9 +51,10 @@ def draw(folder: Path) -> None:
             read = np.interp(READ_AT, np.maximum.accumulate(kl), judge, right=math.nan)
             rows.append([*read, *(run.held_out[name] for name in ("judge", "kl", "distinct_bigrams"))])
         axes.set(title=kind, xlabel="KL from the base model (nats)")
-        print(f"{kind:8}" + "".join(f"{plus_minus(*mean_interval(values)):>18}" for values in zip(*rows, strict=True)))
+        cells = (plus_minus(*mean_interval(values)).replace("nan", "not reached") for values in zip(*rows, strict=True))
+        print(f"{kind:8}" + "".join(f"{cell:>18}" for cell in cells))
     figure.axes[0].set_ylabel("score, in deviations of base-model samples")
-    figure.axes[0].legend(lines, ["reward, a line per seed", "judge"])
+    figure.axes[-1].legend(lines, ["reward, a line per seed", "judge"])
     figure.savefig(folder / "ensembles.png")
     print(f"Figure: {folder / 'ensembles.png'}")
 

@@ -39,7 +39,7 @@ def check_sizes(settings: Row, config: Any, length: int) -> None:
 
 
 def on_settings(settings: Row, model: str, length: int, functions: dict[str, Any]) -> int | None:
-    """Refuse what cannot work, before anything large is loaded. Returns --micro-batch-size, chosen if on a GPU."""
+    """Refuse what cannot work, before anything large is loaded. Returns --micro-batch-size, or a better default."""
     config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False).get_text_config()
     check_sizes(settings, config, length)
     if settings["output_dir"] and PartialState().is_main_process:
@@ -49,9 +49,11 @@ def on_settings(settings: Row, model: str, length: int, functions: dict[str, Any
     required = [name for name, needed in wanted_columns(functions.values()).items() if needed]
     if required and not settings["queries"]:
         raise UserError(f"a function takes {', '.join(required)}, which must be columns of --queries. Give that.")
-    if settings["micro_batch_size"] or PartialState().device.type != "cuda":
+    if settings["micro_batch_size"]:
         return settings["micro_batch_size"]
     with suppress(AttributeError, TypeError, ValueError):  # an unusual configuration gets the script's own default
+        if PartialState().device.type != "cuda":
+            return memory.rows_on_a_cpu(config, settings)
         return memory.rows_that_fit(config, settings, length, memory.memory_size())
     return None
 

@@ -56,3 +56,10 @@ def rows_that_fit(config: Any, settings: Row, length: int, memory: int) -> int:
     room = 0.85 * memory - weight_bytes(config, settings)
     rows = min(room / row_bytes(config, settings, length), math.sqrt(2) * memory / 2**22 / length)
     return 2 ** math.floor(math.log2(max(rows, 1)))
+
+
+def rows_on_a_cpu(config: Any, settings: Row) -> int | None:
+    """Fewer than the script's own default, where their distributions would pass 64 MiB and fragment the heap."""
+    usual = 2 ** round(math.log2(max(1, 512 / (settings["query_length"] + settings["response_length"]))))
+    most = 2 ** math.floor(math.log2(max(1, 2**24 / (settings["response_length"] * config.vocab_size))))
+    return most if most < usual else None
