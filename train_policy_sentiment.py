@@ -1568,7 +1568,7 @@ def load_scorer(args: Args, codec: Codec, base: LanguageModel, flag: str, spec: 
         config, scorer = model.config, Classifier(args, model, tokenizer, vars(args).get(f"{flag[2:]}_format"))
         require(config.num_labels <= 2, f"it has {config.num_labels} outputs; a scorer needs one or two")
         if advice := extra("advice"):
-            advice.on_classifier(flag, config, vars(args), tokenizer.decode(scorer.encode("query", " response")))
+            advice.on_classifier(flag, scorer, codec, vars(args))
         if not hasattr(config, "trained_for") or codec.tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
             return scorer
         # One of ours, with the policy's vocabulary, reads the sampled tokens themselves.

@@ -165,7 +165,8 @@ def test_a_classifier_can_read_the_suffix_and_the_end_token(models, monkeypatch,
     texts = watched_classifier(models["llama"], monkeypatch)
     options = dict(reward="theirs", reward_format="{query}{suffix}{response}{eos}", query_suffix="\\nso")
     train(models["llama"], dry_run=True, **options)
-    assert "--reward reads 'query\\nso response<|endoftext|>'" in capsys.readouterr().out
+    first = metrics(models["llama"], "queries.jsonl")[0]["query"]
+    assert f"--reward reads '{first}\\nso response<|endoftext|>'" in capsys.readouterr().out
     row = metrics(train(models["llama"], total_episodes=8, **options), "samples.jsonl")[0]
     assert f"{row['query']}\nso{row['response']}<|endoftext|>" in texts
 

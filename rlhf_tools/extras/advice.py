@@ -81,6 +81,8 @@ def fitting_flags(settings: Row, longest_query: int, longest_response: int = 0) 
 
 
 def on_labels(settings: Row, codec: Any, labels: list[Any], skipped: Counter[str], cut: Counter[str]) -> None:
+    if labels and codec is not None:
+        codec.example = labels[0].query
     for label in labels[: 3 * settings["dry_run"]]:
         start = codec.decode(label.query)
         texts = [codec.decode([*label.query, *response]).removeprefix(start) for response in label.responses]
@@ -94,6 +96,7 @@ def on_labels(settings: Row, codec: Any, labels: list[Any], skipped: Counter[str
 
 def on_queries(settings: Row, codec: Any, queries: list[Any], lengths: list[tuple[int, int]]) -> None:
     """`lengths` has each row's, after and before it was cut."""
+    codec.example = queries[0]  # for on_classifier
     for query in queries[: 3 * settings["dry_run"]]:
         say(f"  {codec.decode([*codec.prefix, *query, *codec.suffix])!r}")
     if 2 * sum(0 < kept < whole for kept, whole in lengths) > len(lengths) and settings["start_text"] is None:
@@ -101,14 +104,18 @@ def on_queries(settings: Row, codec: Any, queries: list[Any], lengths: list[tupl
         say(f"Warning: most queries are cut, which leaves {len(queries)} different ones. {flags}")
 
 
-def on_classifier(flag: str, config: Any, settings: Row, example: str) -> None:
+def on_classifier(flag: str, scorer: Any, codec: Any, settings: Row) -> None:
+    config, query = scorer.model.config, getattr(codec, "example", None)
+    text = "query" if query is None else codec.query_text(query)
+    example = scorer.tokenizer.decode(scorer.encode(text, " response", query))  # which also tries its format
     trained_for = getattr(config, "trained_for", {})
     if other := {name: value for name, value in trained_for.items() if value != settings.get(name, value)}:
         say(f"Warning: {flag} was trained for another task format: {other}.")
     if config.num_labels == 2:
         say(f"{flag} counts the class {config.id2label[1]!r} as good, and {config.id2label[0]!r} as bad.")
+    reads_tokens = trained_for and codec.tokenizer.get_vocab().items() <= scorer.tokenizer.get_vocab().items()
     if settings["dry_run"]:
-        say(f"{flag} reads {example!r}.")
+        say(f"{flag} reads the sampled tokens." if reads_tokens else f"{flag} reads {example!r}.")
 
 
 def on_failure(error: BaseException, rows: int) -> None:

@@ -188,5 +188,5 @@ def read(source: Path | str, prose: bool, encoding: str | None, version: int = 3
 
 
 def check_size(where: str, row: Row) -> None:
-    if sum(len(str(value)) for value in row.values()) > MAX_ROW_CHARACTERS:
+    if sum(len(name) + len(str(value)) for name, value in row.items()) > MAX_ROW_CHARACTERS:
         raise UserError(f"{where} is over the limit of {MAX_ROW_CHARACTERS:,} characters")
