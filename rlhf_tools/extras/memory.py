@@ -1,7 +1,9 @@
 """Estimates of a run's memory, from a model's configuration."""
 
 import copy
+import ctypes
 import math
+import platform
 from typing import Any
 
 import psutil
@@ -18,6 +20,12 @@ def memory_size() -> int:
         return torch.cuda.get_device_properties(PartialState().device).total_memory
     cap = psutil.Process().rlimit(psutil.RLIMIT_AS)[0] if hasattr(psutil, "RLIMIT_AS") else -1
     return min(psutil.virtual_memory().total, cap) if cap > 0 else psutil.virtual_memory().total
+
+
+def return_freed_memory() -> None:
+    """To the kernel. During a run, glibc is told to keep it."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def most_episodes(config: Any, response_length: int, length: int) -> int:

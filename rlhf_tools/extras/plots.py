@@ -6,6 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
+from rlhf_tools.extras.memory import return_freed_memory
 from rlhf_tools.output import atomic
 
 if importlib.util.find_spec("matplotlib") is None:
@@ -19,7 +20,8 @@ def rows_of(path: Path) -> list[dict[str, Any]]:
 
 
 def plot_curves(folder: Path) -> None:
-    from matplotlib.figure import Figure  # only now, so that it takes no memory during the run
+    return_freed_memory()
+    from matplotlib.figure import Figure  # only now, so that it adds nothing to the run's peak
 
     updates, held_out = rows_of(folder / "metrics.jsonl"), rows_of(folder / "eval_metrics.jsonl")
     panels = [(rows_of(folder / "reward_metrics.jsonl"), "train_reward/minibatch/loss", "global_step")]

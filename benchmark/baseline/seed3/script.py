@@ -1,0 +1,1 @@
+../seed1/script.py
