@@ -224,6 +224,17 @@ def unwrapping(initialise: Callable[..., None]) -> Callable[..., None]:
     return with_peft_model
 
 
+def forgetting_trainings(start_round: Callable[..., None]) -> Callable[..., None]:
+    """A released loop does not call keep_scorer, which ends a round's trainings today."""
+
+    @functools.wraps(start_round)
+    def afresh(args: Any, inputs: Any, run: Any, *arguments: Any, **options: Any) -> None:
+        run.trainings = []
+        start_round(args, inputs, run, *arguments, **options)
+
+    return afresh
+
+
 def add_parameters(script: Any) -> None:
     names = script.names
     todays_clean_text, todays_check_folder = names["clean_text"], names["check_folder"]
@@ -259,6 +270,8 @@ def add_parameters(script: Any) -> None:
     names["Body"].forward = with_branches(names["Body"].forward)
     for kind in names["Body"], names["LanguageModel"]:
         kind.__init__ = unwrapping(kind.__init__)
+    if "start_round" in names:
+        names["start_round"] = forgetting_trainings(names["start_round"])
 
 
 def add_to(script: Any) -> None:
