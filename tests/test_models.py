@@ -1,10 +1,13 @@
 """Our forward passes and decode loop against plain transformers, for every model family."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import train_policy_sentiment as script
@@ -133,6 +136,23 @@ def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models,
     assert shapes[0] == (2, 5)
     if top is None:
         assert shapes[-4:] == [(1, 5), (3, 6), (1, 2), (3, 6)]
+
+
+@pytest.mark.skipif(DEVICE != "cpu", reason="a speed-up for CPUs")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_the_mlps_leave_out_padding_and_unread_states_unless_a_block_runs_twice(tiny, checkpointed, monkeypatch):
+    _, inputs = load(tiny, trainable_layers=None)
+    model, plain, tokens = inputs.base, load_plain(tiny), script.pad([[1, 2, 3, 4, 5, 6, 7], [3, 2, 1]], left=True)
+    for block in model.body.top_blocks if checkpointed else ():
+        block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    counts, gelu = [], torch.nn.functional.gelu
+    monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, **o: counts.append(x[..., 0].numel()) or gelu(x, **o))
+    logprobs = model(tokens, 2)[0]
+    assert counts == ([12, 12, 12] if checkpointed else [8, 8, 4])
+    logits = torch.cat([plain(real(row)).logits[:, -3:-1] for row in tokens])
+    expected = (logits / 0.7).log_softmax(-1).gather(2, tokens[:, -2:, None])[..., 0]
+    torch.testing.assert_close(logprobs, expected)
+    torch.testing.assert_close(gradients_of(model.model, logprobs.sum()), gradients_of(plain, expected.sum()))
 
 
 @pytest.mark.parametrize("one_prompt", [False, True])

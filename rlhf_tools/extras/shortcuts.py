@@ -1,20 +1,22 @@
-"""Two ways to skip work inside a transformer's own forward pass, for any family that a probe finds them right for.
+"""Three ways to skip work inside a transformer's own forward pass, for any family that a probe finds them right for.
 
 The trunk: what the frozen blocks gave in sampling is used again in scoring and training.
 Shared queries: rows that start alike, as a label's responses do, read their start once, through the model's cache.
+Unread states: on a CPU, the MLPs leave out the tokens that `unread.py` names.
 """
 
 import functools
 import inspect
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers.cache_utils import DynamicLayer
 
+from rlhf_tools.extras import unread
 from rlhf_tools.extras.caches import reserve
 from rlhf_tools.output import say
 
@@ -63,6 +65,7 @@ class Shortcuts:
         self.cache_name = cache_name(model)
         self.takes_positions = "position_ids" in self.__signature__.parameters
         self.keeps_trunk, self.shares_queries = frozen > 0, True
+        self.mlps = unread.mlps_of(blocks) if model.device.type == "cpu" else []
         self.offer: tuple[Tensor | None, int, bool] | None = None
         self.latest: Tensor | None = None  # the trunk of the last pass in sampling
         self.longest = 0  # of the episodes that are being sampled
@@ -87,9 +90,18 @@ class Shortcuts:
             return self.sampling_pass(options)
         trunk, last, predicting = self.offer
         if trunk is not None and self.trunk_applies() and self.fits(trunk, ids, mask.bool(), predicting):
-            with skipping(self.blocks, range(self.frozen), trunk[:, : ids.shape[1], :-3]):
+            with self.reading(mask, last), skipping(self.blocks, range(self.frozen), trunk[:, : ids.shape[1], :-3]):
                 return self.plainly(**options)
-        return self.sharing_queries(options, ids.shape[1] - last)
+        if self.groups(options, ids.shape[1] - last):
+            return self.sharing_queries(options, ids.shape[1] - last)
+        with self.reading(mask, last):
+            return self.plainly(**options)
+
+    def reading(self, mask: Tensor, last: int) -> AbstractContextManager[None]:
+        """A block that has been wrapped since the probe, as for checkpointing, may run again outside this."""
+        is_as_probed = self.mlps == unread.mlps_of(self.blocks) and not any("forward" in vars(x) for x in self.blocks)
+        applies = self.mlps and is_as_probed and self.is_undisturbed(self.model)
+        return unread.left_out(self.mlps if applies else [], mask, last)
 
     # Whether they apply
 
@@ -241,7 +253,7 @@ class Shortcuts:
         rows = [[-1, 1, 5, 2, 7, 3], [-1, 1, 5, 2, 4, -1], [6, 3, 9, 4, 1, 2]]
         tokens = torch.tensor(rows, device=self.model.device)
         options, real = self.options_for(tokens), tokens >= 0
-        truth = self.plainly(**options).last_hidden_state[real]
+        truth = self.plainly(**options).last_hidden_state
 
         def with_trunk() -> Any:
             self.recording(options)
@@ -250,9 +262,14 @@ class Shortcuts:
             with skipping(self.blocks, range(self.frozen), states):
                 return self.plainly(**options)
 
-        def works(name: str, attempt: Callable[[], Any]) -> bool:
+        def without_unread() -> Any:
+            with unread.left_out(self.mlps, real, 2):
+                return self.plainly(**options)
+
+        def works(name: str, attempt: Callable[[], Any], start: int = 0) -> bool:
             try:
-                error = (attempt().last_hidden_state[real] - truth).norm(dim=-1).max() / truth.norm(dim=-1).max()
+                errors = (attempt().last_hidden_state - truth)[:, start:][real[:, start:]]
+                error = errors.norm(dim=-1).max() / truth[real].norm(dim=-1).max()
                 fault = "" if error < 2e-3 else f"changes the model's output by {error:.1%}"
             except Exception as error:
                 fault = f"fails with {error!r}"
@@ -262,6 +279,7 @@ class Shortcuts:
 
         self.keeps_trunk = self.keeps_trunk and works("skipping the frozen blocks", with_trunk)
         self.shares_queries = works("reading a query once", functools.partial(self.sharing_queries, options, 4))
+        self.mlps = self.mlps if self.mlps and works("leaving out unread states", without_unread, 4) else []
 
     def share_weights(self) -> None:
         """With a model that has the same frozen part."""
