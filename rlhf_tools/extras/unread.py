@@ -33,7 +33,7 @@ def only_at(mlp: nn.Module, wanted: Tensor) -> Iterator[None]:
 
 @contextmanager
 def left_out(mlps: list[nn.Module], mask: Tensor, last: int) -> Iterator[None]:
-    """For a pass of which the `last` states are read: padding on the left, and in the top block all the other states."""
+    """For a pass whose `last` states are read: padding on the left, and in the top block all the other states."""
     read = torch.zeros_like(mask, dtype=torch.bool)
     read[:, -last:] = True
     attended = read | (mask.cumsum(1) > 0)
