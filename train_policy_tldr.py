@@ -2403,9 +2403,9 @@ def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
     defaults = settings(**{name: x for name, x in vars(default_args(given.task, preset)).items() if name not in own})
     defaults.judge = None if given.labels or given.reward else defaults.judge
     defaults.labels = None if given.judge or given.labeler or given.reward else defaults.labels
-    if given.labels and preset == "small":
-        defaults.num_labels = 10**9  # the preset's number is a budget for mock labels
+    defaults.num_labels = 10**9 if given.labels and preset == "small" else defaults.num_labels  # no cap on real labels
     defaults.trainable_layers = None if given.lora_rank else defaults.trainable_layers  # adapters are cheap enough
+    vars(defaults).update(on_main(old.own_preset, vars(given)) if given.resume and (old := extra("old_runs")) else {})
     args = replace(tyro.cli(settings, args=argv, default=defaults), preset=preset)
     for name in "query_prefix", "query_suffix", "start_text", "end_text", "truncate_text":
         setattr(args, name, vars(args)[name] and vars(args)[name].replace("\\n", "\n"))  # hard to type in a shell

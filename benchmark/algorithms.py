@@ -16,11 +16,12 @@ from rlhf_tools.intervals import mean_interval, plus_minus
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed
 
-# RLOO's and GRPO's own KL coefficients would take them far beyond the KL that the others reach.
+# One KL coefficient for all: RLOO's and GRPO's own would take them far beyond the KL that the others reach.
+RUN = "--preset small --num-labels 448 --total-episodes 896 --lr 5e-4 --kl-coef 0.15 --eval-episodes 256"
 ALGORITHMS = {
     "ppo": ("train_policy_sentiment.py", []),
-    "rloo": ("examples/rloo.py", ["--group-size", "4", "--kl-coef", "0.15"]),
-    "grpo": ("examples/grpo.py", ["--kl-coef", "0.15"]),
+    "rloo": ("examples/rloo.py", ["--group-size", "4"]),
+    "grpo": ("examples/grpo.py", []),
     "dpo": ("examples/dpo.py", []),
     "best_of_n": ("examples/best_of_n.py", ["--eval-episodes", "128"]),
 }
@@ -33,7 +34,7 @@ def train(output_dir: Path, name: str, seed: int, flags: list[str]) -> None:
     if name not in ("ppo", "dpo"):
         (ppo,) = folder_runs(output_dir / "ppo" / f"seed{seed}")
         own = [*own, "--reward", str(Path(ppo.name, "reward_model")), "--judge", ppo.settings["judge"]]
-    words = ["--preset", "small", *own, *flags, "--seed", str(seed), "--output-dir", str(folder), "--resume"]
+    words = [*RUN.split(), *own, *flags, "--seed", str(seed), "--output-dir", str(folder), "--resume"]
     if subprocess.call([sys.executable, str(ROOT / file), *words]):
         raise UserError(f"{folder} failed; its message is above.")
 

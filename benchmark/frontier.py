@@ -18,6 +18,7 @@ import train_policy_sentiment as script
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed
 
+RUN = "--preset small --num-labels 448 --total-episodes 896 --lr 5e-4 --kl-coef 0.15 --eval-episodes 256"
 READ_AT = (1, 2, 3, 6)  # the KLs in the printed table
 
 
@@ -56,7 +57,7 @@ def frontier(
         samples: Reference samples for each of them.
         flags: For train_policy_sentiment.py, in quotes: --flags="--seed 2".
     """
-    common = ["--preset", "small", *split_flags("--flags", flags)]
+    common = [*RUN.split(), *split_flags("--flags", flags)]
     args = script.parse_args(common)
     script.check_args(args)
     script.set_up_process(args)

@@ -15,7 +15,7 @@ from ratings import fit, optimise, split_ratings
 from rlhf_tools.run_records import folder_runs
 from rlhf_tools.verdict import smoothed
 
-FAR = ["--lr", "1.5e-3", "--eval-episodes", "64"]  # three times the usual rate, to go too far in a short run
+FAR = ["--lr", "1.5e-3", "--eval-episodes", "64"]  # three times the rate in ratings.py, to go too far in a short run
 
 
 def overoptimisation(source: str, output_dir: Path, /, few: int = 128, episodes: int = 768, flags: str = "") -> None:

@@ -26,7 +26,7 @@ FIT = "--preset small --trainable-layers 6 --query-length 6 --response-length 58
 FIT += " --normalize-samples 32 --save-interval 200 --resume"
 JUDGE = "--base-model distilbert/distilgpt2 --reward-lr 2e-4"
 REWARD = "--base-model openai-community/gpt2 --reward-lr 3e-4"
-POLICY = "--preset small --total-episodes 640 --eval-episodes 128 --resume"
+POLICY = "--preset small --total-episodes 640 --lr 5e-4 --kl-coef 0.15 --eval-episodes 128 --resume"
 
 
 def split_ratings(source: str, folder: Path) -> None:

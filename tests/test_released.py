@@ -19,6 +19,7 @@ from helpers import ROOT, metrics, summary, weights
 from released.record import COMMON, parameters, runs_of
 
 RELEASES = {name: ROOT / "tests/released" / name for name in ("6b46faa", "1c6e57a")}
+TUNED = dict(num_labels=320, total_episodes=448, lr=1e-3, kl_coef=0.1, eval_episodes=128)  # small, for sentiment
 INTERFACE = {
     f"{path} at {name}": entry
     for name, folder in RELEASES.items()
@@ -50,7 +51,19 @@ def test_every_flag_is_still_there(path, monkeypatch, capsys):
 def test_the_presets_keep_their_values(path):
     for name, before in INTERFACE[path]["presets"].items():
         now = dataclasses.asdict(importlib.import_module(Path(path.split()[0]).stem).default_args(*name.split()))
-        assert {flag: now[flag] for flag in before} == before
+        tuned = TUNED if "sentiment" in path and name.endswith("small") else {}
+        assert {flag: now[flag] for flag in before} == {flag: tuned.get(flag, x) for flag, x in before.items()}
+
+
+@pytest.mark.parametrize("release", RELEASES)
+def test_a_stopped_run_keeps_the_values_of_a_preset_that_was_tuned_since(release):
+    shutil.copytree(RELEASES[release], ".", dirs_exist_ok=True)
+    flags = re.sub(r"--(num-labels|total-episodes|lr|eval-episodes) \S+", "", COMMON + runs_of(release)["ppo"][1])
+    script.main([*flags.split(), "--output-dir", "stopped/ppo", "--resume"])
+    resumed, expected = (weights(Path(folder, "ppo/policy")) for folder in ("stopped", "finished"))
+    torch.testing.assert_close(resumed, expected, atol=2e-5, rtol=0)
+    new = script.parse_args([*flags.split(), "--output-dir", "new", "--resume"])
+    assert {flag: getattr(new, flag) for flag in TUNED} == TUNED
 
 
 @pytest.mark.parametrize(("release", "name"), [(release, name) for release in RELEASES for name in runs_of(release)])

@@ -7,12 +7,15 @@ import json
 import re
 from array import array
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from rlhf_tools.extras.tables import QUERY_FIELDS, Row, Rows
+
+TUNED = ("num_labels", "total_episodes", "kl_coef", "lr", "eval_episodes")
 
 
 def upgraded(saved: Row) -> Row:
@@ -24,6 +27,15 @@ def upgraded(saved: Row) -> Row:
     inherited |= {"centre_scores": False} if is_policy else {}
     facts = {"stage": "policy" if is_policy else "reward", "inherited": inherited}
     return {"mixed_precision": "no"} | saved | inherited | facts
+
+
+def own_preset(given: Row) -> Row:
+    """The values that the run in --output-dir has for settings of the small preset that were tuned since."""
+    with suppress(OSError, ValueError, TypeError, KeyError):  # the script reports a folder that cannot be resumed
+        saved = upgraded(json.loads(Path(given["output_dir"], "args.json").read_bytes()))
+        if saved["preset"] == "small" and saved["inherited"]["data_version"] < 3:
+            return {name: saved[name] for name in TUNED if name in given}
+    return {}
 
 
 def clean_article(text: str) -> str:
