@@ -15,13 +15,13 @@ from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 
 import train_policy_tldr as script
-from rlhf_tools.evaluate import first_line, reference_summaries, write_samples
+from rlhf_tools.evaluate import first_line, reference_summaries
 from rlhf_tools.intervals import mean_interval, plus_minus
 from rlhf_tools.summary_metrics import summary_metrics
 from train_supervised import train_supervised
 
-RL = "--preset small --query-length 72 --response-length 32 --held-out-fraction 0.2 --num-labels 640"
-RL += " --total-episodes 960 --kl-coef 0.03 --eval-episodes 80 --resume"
+RL = "--preset small --query-length 72 --response-length 48 --held-out-fraction 0.2 --num-labels 704"
+RL += " --total-episodes 768 --minibatches 2 --lr 5e-4 --kl-coef 0.01 --eval-episodes 80 --resume"
 JUDGE = f"{ROOT / 'examples/rewards.py'}:rouge_1"
 COLUMNS = ("rouge1", "rouge2", "rougeL", "words", "novel_2grams", "copied_sentences")
 Results = dict[str, list[dict[str, float]]]  # each system's means, per seed
@@ -29,17 +29,18 @@ Results = dict[str, list[dict[str, float]]]  # each system's means, per seed
 
 def train(words: list[str], folder: Path, seed: int, with_supervised: bool) -> dict[str, str]:
     """Returns each system's model."""
-    args, supervised = script.parse_args(words), folder / "supervised" / str(seed)
+    args = script.parse_args(words)
+    rl, supervised, both = (folder / name / str(seed) for name in ("rl", "supervised", "supervised-rl"))
+    script.main([*words, "--output-dir", str(rl)])
     if not supervised.exists():
         names = ("task", "base_model", "trainable_layers", "query_length", "response_length", "held_out_fraction")
         settings = {name: vars(args)[name] for name in (*names, "seed", "threads")}
         train_supervised(str(args.queries), supervised, lr=3e-4, **settings)
-    models = {"zero-shot": args.base_model, "supervised": str(supervised)}
-    starts = {"RL": ("rl", args.base_model)}
-    starts |= {"supervised + RL": ("supervised-rl", str(supervised))} if with_supervised else {}
-    for system, (name, base_model) in starts.items():
-        script.main([*words, "--base-model", base_model, "--output-dir", str(folder / name / str(seed))])
-        models[system] = str(folder / name / str(seed) / "policy")
+    models = {"zero-shot": args.base_model, "supervised": str(supervised), "RL": str(rl / "policy")}
+    if with_supervised:  # against the same reward model; its start needs fewer episodes
+        start = ["--base-model", str(supervised), "--total-episodes", str(args.total_episodes // 3)]
+        script.main([*words, *start, "--reward", str(rl), "--output-dir", str(both)])
+        models["supervised + RL"] = str(both / "policy")
     return models
 
 
@@ -53,10 +54,11 @@ def summarise(words: list[str], models: dict[str, str]) -> tuple[list[tuple[str,
         raise UserError("no held-out article has a field `highlights` or `summary`.")
     articles = [references[tuple(query)] for query in queries]
     written = {"lead": [codec.decode(codec.encode(text)[: args.response_length]) for text, _ in articles]}
+    _, uniforms = script.draw(args.seed, "evaluation", range(len(queries)), queries, args.response_length)
     for system, name in models.items():
         model = script.load_pretrained(transformers.AutoModelForCausalLM, name)
-        rows = write_samples(script, args, inputs, script.LanguageModel(model, None, args.temperature), None, queries)
-        written[system] = [first_line(row["response"]) for row in rows]
+        episodes = script.sample(args, codec, script.LanguageModel(model, None, args.temperature), queries, uniforms)
+        written[system] = [first_line(codec.response_text(row)) for row in episodes.responses.tolist()]
     return articles, written
 
 
@@ -90,7 +92,7 @@ def summaries(
     Args:
         seeds: Each has its own supervised model, labels and RL runs.
         task: How the texts are prepared and prompted.
-        supervised_rl: Also run RL from the supervised model, which doubles the time.
+        supervised_rl: Also run RL from the supervised model, against the same reward model, for a third of the episodes.
         flags: For every RL run, in quotes: --flags="--threads 1".
     """
     if not seeds:
@@ -100,10 +102,12 @@ def summaries(
         words = [*RL.split(), "--task", task, "--queries", articles, "--judge", JUDGE, "--seed", str(seed)]
         words += split_flags("--flags", flags)
         texts, written = summarise(words, train(words, output_dir, seed, supervised_rl))
-        for system, own in (written | {"reference": [reference for _, reference in texts]}).items():
+        written["reference"] = [reference for _, reference in texts]
+        script.write_json(output_dir / f"summaries-{seed}.json", written)
+        for system, own in written.items():
             results.setdefault(system, []).append(means(texts, own))
-    for index, (text, reference) in enumerate(texts[:3]):
-        print(f"\n{text[:300]!r}\n  {'reference':17}{reference!r}")
+    for index, (text, _) in enumerate(texts[:3]):
+        print(f"\n{text[:300]!r}")
         print("\n".join(f"  {system:17}{own[index]!r}" for system, own in written.items()))
     print(f"\n{len(texts)} held-out articles; means over {len(seeds)} seeds, with 95% intervals.")
     print("The labels are mock labels, and their judge is ROUGE-1, which is also the measure.")
@@ -111,6 +115,10 @@ def summaries(
     for system, rows in results.items():
         cells = (plus_minus(*mean_interval([row.get(name, np.nan) for row in rows]), ".1f") for name in COLUMNS)
         print(f"{system:16}" + "".join(f"{cell:>18}" for cell in cells))
+    gains = (
+        after["rouge1"] - before["rouge1"] for before, after in zip(results["zero-shot"], results["RL"], strict=True)
+    )
+    print("RL's gain in ROUGE-1 over zero-shot, by seed:", ", ".join(f"{gain:+.1f}" for gain in gains))
     script.write_json(output_dir / "results.json", results)
     draw(results, output_dir / "novel_ngrams.png")
     print(f"Figure: {output_dir / 'novel_ngrams.png'}")
