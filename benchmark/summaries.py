@@ -92,7 +92,7 @@ def summaries(
     Args:
         seeds: Each has its own supervised model, labels and RL runs.
         task: How the texts are prepared and prompted.
-        supervised_rl: Also run RL from the supervised model, against the same reward model, for a third of the episodes.
+        supervised_rl: Also run RL from the supervised model, with the same reward model and a third of the episodes.
         flags: For every RL run, in quotes: --flags="--threads 1".
     """
     if not seeds:
