@@ -260,14 +260,14 @@ def preset_settings(task: str, preset: str) -> dict[str, Any]:
     judge = "distilbert/distilbert-base-uncased-finetuned-sst-2-english" if task == "sentiment" else "word_list"
     return dict(
         base_model="distilbert/distilgpt2", trainable_layers=2, judge=judge, query_length=6, response_length=12,
-        truncate_after=8, num_labels=448, reward_lr=3e-3, reward_batch_size=8, normalize_samples=64, save_interval=10,
+        truncate_after=8, num_labels=320, reward_lr=3e-3, reward_batch_size=8, normalize_samples=64, save_interval=10,
     )  # fmt: skip
 
 
 def ppo_preset_settings(task: str, preset: str) -> dict[str, Any]:
     if preset == "paper":
         return dict(kl_target=6.0)
-    return dict(total_episodes=896, batch_size=32, ppo_epochs=2, lr=5e-4, eval_episodes=256)
+    return dict(total_episodes=448, batch_size=32, ppo_epochs=2, lr=1e-3, kl_coef=0.1, eval_episodes=128)
 
 
 def default_args(task: Task, preset: str) -> Args:
@@ -2391,9 +2391,9 @@ def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
     defaults = settings(**{name: x for name, x in vars(default_args(given.task, preset)).items() if name not in own})
     defaults.judge = None if given.labels or given.reward else defaults.judge
     defaults.labels = None if given.judge or given.labeler or given.reward else defaults.labels
-    if given.labels and preset == "small":
-        defaults.num_labels = 10**9  # the preset's number is a budget for mock labels
+    defaults.num_labels = 10**9 if given.labels and preset == "small" else defaults.num_labels  # no cap on real labels
     defaults.trainable_layers = None if given.lora_rank else defaults.trainable_layers  # adapters are cheap enough
+    vars(defaults).update(on_main(old.own_preset, vars(given)) if given.resume and (old := extra("old_runs")) else {})
     args = replace(tyro.cli(settings, args=argv, default=defaults), preset=preset)
     for name in "query_prefix", "query_suffix", "start_text", "end_text", "truncate_text":
         setattr(args, name, vars(args)[name] and vars(args)[name].replace("\\n", "\n"))  # hard to type in a shell
