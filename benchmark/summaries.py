@@ -37,9 +37,8 @@ def train(words: list[str], folder: Path, seed: int, with_supervised: bool) -> d
         settings = {name: vars(args)[name] for name in (*names, "seed", "threads")}
         train_supervised(str(args.queries), supervised, lr=3e-4, **settings)
     models = {"zero-shot": args.base_model, "supervised": str(supervised), "RL": str(rl / "policy")}
-    if with_supervised:  # against the same reward model; its start needs fewer episodes
-        start = ["--base-model", str(supervised), "--total-episodes", str(args.total_episodes // 3)]
-        script.main([*words, *start, "--reward", str(rl), "--output-dir", str(both)])
+    if with_supervised:
+        script.main([*words, "--base-model", str(supervised), "--reward", str(rl), "--output-dir", str(both)])
         models["supervised + RL"] = str(both / "policy")
     return models
 
@@ -74,7 +73,7 @@ def draw(results: Results, path: Path) -> None:
     for system, seeds in results.items():
         shares = [np.mean([row.get(f"novel_{n}grams", np.nan) for row in seeds]) for n in (1, 2, 3, 4)]
         axes.plot([1, 2, 3, 4], shares, "o-", label=system)
-    axes.legend()
+    figure.legend(loc="outside upper center", ncols=3, frameon=False)
     figure.savefig(path)
 
 
@@ -92,7 +91,7 @@ def summaries(
     Args:
         seeds: Each has its own supervised model, labels and RL runs.
         task: How the texts are prepared and prompted.
-        supervised_rl: Also run RL from the supervised model, with the same reward model and a third of the episodes.
+        supervised_rl: Also run RL from the supervised model, against the same reward model.
         flags: For every RL run, in quotes: --flags="--threads 1".
     """
     if not seeds:
