@@ -140,15 +140,9 @@ def test_a_whole_checkpoint_that_does_not_load_is_left_alone(tiny, monkeypatch, 
 
 def test_numpy_numbers_resume_and_other_objects_fail_at_the_first_save(tiny, monkeypatch, capsys):
     monkeypatch.setattr(script, "next_kl_coef", lambda args, coef, kl: np.clip(coef * 2, 0, 1))
-    interrupt(tiny, monkeypatch, 4)
-    assert [row["objective/kl_coef"] for row in metrics(train(tiny, resume=True, **OPTIONS))] == [
-        0.15,
-        0.3,
-        0.6,
-        1,
-        1,
-        1,
-    ]
+    interrupt(tiny, monkeypatch, 4, kl_coef=0.15)
+    resumed = train(tiny, resume=True, kl_coef=0.15, **OPTIONS)
+    assert [row["objective/kl_coef"] for row in metrics(resumed)] == [0.15, 0.3, 0.6, 1, 1, 1]
     monkeypatch.setattr(
         script, "make_adam", lambda model: torch.optim.SGD([{"params": model.parameters(), "a": Path()}])
     )
