@@ -1,21 +1,17 @@
-"""Records what a release offers and what it writes, for test_released.py. Run it once per release:
+"""Records the runs that a release writes, for test_released.py. Run it once per release:
 
-git worktree add ../release 1c6e57a && python tests/released/record.py ../release tests/released/1c6e57a
+git worktree add ../release d9d95c8 && python tests/released/record.py ../release tests/released/d9d95c8
 
 What the output folder has already is left as it is.
 """
 
-import ast
 import contextlib
-import dataclasses
-import importlib.util
-import inspect
 import json
 import os
-import re
+import random
 import shutil
-import subprocess
 import sys
+import textwrap
 from pathlib import Path
 
 COMMON = "--preset small --base-model model --queries queries.jsonl --query-length 6 --response-length 6 --threads 1 "
@@ -50,36 +46,31 @@ TEMPLATE = (
 )
 
 
-def runs_of(release):
-    return RUNS if release == "6b46faa" else RUNS | LATER_RUNS
+# Those that were first recorded at d9d95c8.
+LATEST_RUNS = {
+    "labels": (
+        "train_policy_sentiment",
+        PPO + "--labels labels.jsonl --num-labels 20 --trainable-layers 1",
+        "reward_step",
+        4,
+    ),
+    "ensemble": ("ensemble", PPO + "--members 2 --trainable-layers 1", "ppo_update", 4),
+    "written": (
+        "train_policy_sentiment",
+        PPO + "--queries None --max-queries 48 --trainable-layers 1",
+        "ppo_update",
+        4,
+    ),
+    "book": ("train_policy_sentiment", PPO + "--queries book.txt --start-text . --max-queries 40", "ppo_update", 4),
+}
+RUNS_OF = {"6b46faa": RUNS, "1c6e57a": RUNS | LATER_RUNS, "d9d95c8": RUNS | LATER_RUNS | LATEST_RUNS}
 
 
-def parameters(function):
-    """Each parameter's name, whether it may be given by position, and whether it is required."""
-    found = inspect.signature(function).parameters.values()
-    return [[p.name, p.kind != p.KEYWORD_ONLY, p.default is p.empty] for p in found]
-
-
-def interface(module):
-    names = {}
-    for node in ast.parse(Path(module.__file__).read_text()).body:
-        if isinstance(node, ast.FunctionDef):
-            names[node.name] = parameters(getattr(module, node.name))
-        elif isinstance(node, ast.ClassDef):
-            owner = getattr(module, node.name)
-            names[node.name] = parameters(owner) if dataclasses.is_dataclass(owner) else None
-            for method in (part.name for part in node.body if isinstance(part, ast.FunctionDef)):
-                member = getattr(owner, method)
-                if method != "__post_init__":
-                    names[f"{node.name}.{method}"] = parameters(member) if callable(member) else None
-        elif isinstance(node, ast.Assign | ast.AnnAssign):
-            names[ast.unparse(node.targets[0] if isinstance(node, ast.Assign) else node.target)] = None
-    return names
-
-
-def preset_values(module):
-    pairs = [(task, preset) for task in module.Task.__args__ for preset in ("paper", "small")]
-    return {" ".join(pair): dataclasses.asdict(module.default_args(*pair)) for pair in pairs}
+def run_script(name, words):
+    module = __import__(name)
+    if name == "ensemble":
+        return module.script.main(words, module.Args, module.ensemble)
+    return module.main(words)
 
 
 def stop_at(module, name, number):
@@ -95,21 +86,7 @@ def stop_at(module, name, number):
     setattr(module, name, function)
 
 
-def record_interface(release):
-    files = [*release.glob("train_*.py"), *release.glob("benchmark/*.py"), *release.glob("examples/*.py")]
-    files = [path for path in files if path.stem != "speed_trl" or importlib.util.find_spec("trl")]
-    modules = {str(path.relative_to(release)): __import__(path.stem) for path in sorted(files)}
-    found = {name: {"names": interface(module)} for name, module in modules.items()}
-    for name, module in modules.items():
-        if name.startswith("train_"):
-            found[name]["presets"] = preset_values(module)
-        if '__name__ == "__main__"' in (release / name).read_text() and "speed_trl" not in name:
-            usage = subprocess.check_output([sys.executable, release / name, "--help"], text=True)
-            found[name]["flags"] = sorted(set(re.findall(r"(?m)(?:^\W |, )(--[a-z][a-z0-9-]*)", usage)))
-    Path("interface.json").write_text(json.dumps(found) + "\n")
-
-
-def write_inputs(release, chat):
+def write_inputs(release, runs):
     from transformers import AutoTokenizer
 
     from helpers import make_model, write_rows
@@ -125,7 +102,11 @@ def write_inputs(release, chat):
     queries = [json.loads(line)["query"] for line in Path("queries.jsonl").read_text().splitlines()]
     lines = [f"{query * bool((n + 1) % 4)},a{query},z\n" for n, query in enumerate(queries)]
     Path("gaps.csv").write_text("prompt,chosen,rejected\n" + "".join(lines))
-    if chat and not Path("chat").exists():
+    if "book" in runs:
+        words = random.Random(0).choices([*queries, "end."], [1] * len(queries) + [20], k=4000)
+        paragraphs = [textwrap.fill(" ".join(words[start : start + 80]), 70) for start in range(0, 4000, 80)]
+        Path("book.txt").write_text("\n\n".join(paragraphs) + "\n")
+    if "chat" in runs and not Path("chat").exists():
         tokenizer = AutoTokenizer.from_pretrained("model")
         tokenizer.add_special_tokens({"additional_special_tokens": ["<|end|>"]})
         tokenizer.chat_template = TEMPLATE
@@ -139,12 +120,13 @@ def write_inputs(release, chat):
 
 
 def record_run(name, script, flags, function, number):
-    module, words = __import__(script), (COMMON + flags).split()
-    module.main([*words, "--output-dir", f"finished/{name}"])
+    words = (COMMON + flags).split()
+    run_script(script, [*words, "--output-dir", f"finished/{name}"])
     shutil.rmtree(f"finished/{name}/checkpoints")
-    stop_at(module, function, number)
+    module = __import__(script)
+    stop_at(getattr(module, "script", module), function, number)
     with contextlib.suppress(SystemExit):
-        module.main([*words, "--output-dir", f"stopped/{name}"])
+        run_script(script, [*words, "--output-dir", f"stopped/{name}"])
     for older in sorted(Path(f"stopped/{name}/checkpoints").iterdir())[:-1]:
         older.unlink()
 
@@ -153,10 +135,8 @@ def record(release, output):
     sys.path[:0] = [str(release / folder) for folder in ("", "benchmark", "examples", "tests")]
     output.mkdir(exist_ok=True)
     os.chdir(output)
-    if not Path("interface.json").exists():
-        record_interface(release)
-    write_inputs(release, chat="chat" in runs_of(output.name))
-    for name, run in runs_of(output.name).items():
+    write_inputs(release, RUNS_OF[output.name])
+    for name, run in RUNS_OF[output.name].items():
         if not Path("finished", name).exists():
             record_run(name, *run)
     for pattern in ".lock", "script.py", "curves.png", "__pycache__", "code":  # large, and of no use to the tests
