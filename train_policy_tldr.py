@@ -9,10 +9,10 @@ The method comes first, in the paper's order. The appendix is machinery, which t
     LanguageModel, Body, clone    a transformer with and without its output layer; a copy of one to train
     micro_batches, accumulate     this process's share of a batch, a few rows at a time
     prepare, adam_step            accelerate's DDP and mixed precision; an optimizer step on the summed gradient
-    RewardTraining                the reward loop's bookkeeping: resuming, metrics, checkpoints
-    PolicyTraining                the same for the policy, with held-out evaluation
+    Run                           the run's folder: logs, checkpoints, resuming and stopping
+    PolicyTraining                the policy loop's bookkeeping: metrics, held-out evaluation, checkpoints
     run.kept                      a dict for values of your own that must survive --resume
-    extra                         a module of the optional package rlhf_tools; this file runs without them
+The optional package rlhf_tools is imported only where it is used; this file runs without it.
 
 Departures from OpenAI's lm-human-preferences:
 - Whitening is over the whole minibatch, not per process, so the result does not depend on the hardware.
@@ -21,55 +21,66 @@ Departures from OpenAI's lm-human-preferences:
 
 Shapes: B rows, Q query tokens, P prompt tokens (prefix + query + suffix), R response tokens, T = P + R,
 N responses per label, H hidden size, V vocabulary size. Queries are padded on the left, responses on the right.
-`trunk` is what a speed-up keeps from sampling for the blocks that --trainable-layers freezes. None is always correct.
 """
 
 import copy
 import functools
 import hashlib
+import heapq
 import importlib.util
 import inspect
-import itertools
 import json
 import math
+import operator
 import os
+import pprint
+import random
 import re
 import shutil
+import signal
+import statistics
 import sys
-import tempfile
 import time
-import traceback
 import unicodedata
-import urllib.request
+import uuid
 import zipfile
 from array import array
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
-from dataclasses import asdict, dataclass, field, fields, replace
-from datetime import timedelta
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from datetime import datetime, timedelta
+from itertools import chain, cycle, islice, pairwise, takewhile
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar, get_type_hints
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any, Literal, TypeVar
 
-import accelerate
 import filelock
 import numpy as np
-import pydantic
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
 import tyro
-from accelerate import Accelerator, PartialState
-from accelerate.utils import gather_object, parse_flag_from_env, patch_environment
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
+from accelerate.utils import broadcast_object_list, gather_object, parse_flag_from_env, send_to_device
 from annotated_types import Interval
+from huggingface_hub.constants import HF_ASSETS_CACHE
+from pydantic import AfterValidator, TypeAdapter, ValidationError
+from pydantic_core import to_json
+from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
+from torch.optim import Optimizer
 from tqdm import tqdm
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers.utils import find_adapter_config_file
 
 # --- Settings ---------------------------------------------------------------------------------------------------------
 
 Task = Literal["tldr", "cnndm"]
 DEFAULT_TASK: Task = "tldr"
+
+Tokens = Sequence[int]
+Row = dict[str, Any]
 
 # A field's type says what it allows. A plain int or float allows any finite number.
 Count = Annotated[int, Interval(ge=1, le=10**12)]
@@ -77,6 +88,7 @@ Size = Annotated[int, Interval(ge=1, le=10**6)]
 Positive = Annotated[float, Interval(gt=0)]
 NonNegative = Annotated[float, Interval(ge=0)]
 Share = Annotated[float, Interval(ge=0, le=1)]
+Text = Annotated[str, AfterValidator(lambda text: text.replace("\\n", "\n"))]  # a line break is hard to type
 
 
 @dataclass
@@ -98,32 +110,32 @@ class Args:
     queries: str | None = None
     """A file, folder, glob, URL or Hub data set (NAME:CONFIG:SPLIT). None: the labels' queries, or model-written."""
     max_queries: Count = 250_000
-    """Stop reading, or writing, queries after this many."""
+    """Use at most this many queries, drawn from the whole source."""
     labels: str | None = None
     """A file, folder, glob, URL or Hub data set. None: the labeler or the judge labels fresh samples."""
     num_labels: Count = 4992
-    """How many labels to ask for; with --labels, the most to train on."""
+    """How many labels to ask for. With --labels, the most to train on; by default all of your own."""
     judge: str | None = None
     """Stands in for people and makes mock labels: a saved reward model, a sequence classifier or FILE.py:NAME."""
     labeler: str | None = None
-    """FILE.py:NAME of a function that picks the best of four samples, in place of the judge."""
+    """Picks the best of four samples, in place of the judge: `browser` for you, or FILE.py:NAME for a function."""
     held_out_fraction: Annotated[float, Interval(ge=0, lt=1)] = 0.1
-    """The share of the queries, with their labels, that is never trained on."""
+    """The share of the queries, with their labels, that is never trained on, unless the data has its own split."""
 
     # Text
     query_length: Size = 64
-    """The most tokens in a query."""
+    """The most tokens in a query. With your own data, the default is its longest query."""
     response_length: Size = 24
-    """Tokens sampled per response."""
-    query_prefix: str = ""
+    """Tokens sampled per response. With your own labels, the default is their longest response."""
+    query_prefix: Text = ""
     """The policy reads this before the query; the reward model does not."""
-    query_suffix: str = ""
+    query_suffix: Text = ""
     """The policy reads this after the query; the reward model does not."""
-    start_text: str | None = None
+    start_text: Text | None = None
     """A query starts after the first occurrence of this token."""
-    end_text: str | None = None
+    end_text: Text | None = None
     """A query ends with the last occurrence of this token."""
-    truncate_text: str | None = None
+    truncate_text: Text | None = None
     """A response is scored up to this token, and penalised if it has none. None turns both off."""
     truncate_after: Annotated[int, Interval(ge=0)] = 16
     """The first index in the response at which --truncate-text counts."""
@@ -157,8 +169,8 @@ class Args:
     """Steer the coefficient towards this KL per response. None fixes the coefficient."""
     kl_horizon: Count = 10_000
     """The time scale of that steering, in episodes."""
-    penalty_score: float = -1.0
-    """The score of a response without --truncate-text, or that has not ended with --stop-at-eos."""
+    penalty_score: float | None = None
+    """The score of a response that does not end. None: -1 for a reward model, else below the batch's lowest."""
     whiten_rewards: bool = True
     """Scale each minibatch's rewards to variance 1, keeping their mean."""
     gamma: Share = 1.0
@@ -173,6 +185,8 @@ class Args:
     """The weight of the value loss."""
     eval_episodes: Size = 512
     """Episodes on held-out queries in each evaluation."""
+    eval_interval: Count | None = None
+    """Evaluate on held-out queries every this many updates, and keep the best policy."""
     sample_interval: Count = 10
     """Show and log a few samples every this many updates."""
 
@@ -181,6 +195,10 @@ class Args:
     """The weight of an entropy bonus."""
     separate_critic: bool = False
     """Give the value head a network of its own instead of the policy's."""
+    critic_from_reward: bool = False
+    """Use a separate critic that starts as the reward model."""
+    reference_model: str | None = None
+    """The model from which the KL is measured. None: the base model."""
     max_grad_norm: Positive | None = None
     """Clip the norm of PPO's gradient to this."""
     target_score: float | None = None
@@ -190,59 +208,61 @@ class Args:
     retrainings: Size = 19
     """Online, how often the reward model is trained again."""
 
-    # The run
-    output_dir: str | None = None
-    """Where the run's files go. None: a new folder under runs/."""
-    resume: bool = False
-    """Continue the run in --output-dir, or start it if there is none."""
-    save_interval: Count = 50
-    """Steps or updates between checkpoints. One is also saved when ten minutes have passed."""
-    micro_batch_size: Count | None = None
-    """Rows per forward pass (8 times as many in sampling, which keeps no activations). None suits the device."""
-    threads: Annotated[int | None, Interval(ge=1, le=4096)] = None
-    """CPU threads per process. None: your OMP_NUM_THREADS, or with rlhf_tools a share of the usable cores."""
-    compile: bool = False
-    """Compile PPO's decode step; on CUDA, capture it as a graph."""
-    dry_run: bool = False
-    """Print the settings, check the inputs, and stop."""
-    track: bool = False
-    """Log to wandb."""
-    wandb_project: str = "rlhf-reference"
-    """The wandb project."""
-    exp_name: str = Path(__file__).stem
-    """The name under which reports group this run."""
-    encoding: str | None = None
-    """Of the text files, such as shift_jis. None tells it from their bytes."""
-    legacy_data: bool = False
-    """The same as --data-version 1."""
-    eval_interval: Count | None = None
-    """Evaluate on held-out queries every this many updates, and keep the best policy."""
-
     # After the paper
     lora_rank: Annotated[int, Interval(ge=1, le=4096)] | None = None
     """Train LoRA adapters of this rank on frozen weights, which all models then share."""
     lora_alpha: Positive = 16.0
     """An adapter's output is scaled by this over the rank."""
     stop_at_eos: bool = False
-    """A response ends with its first end-of-text token."""
+    """A response ends with its first end-of-text token. --chat turns this on."""
+    centre_scores: bool = True
+    """With --stop-at-eos, whiten the rewards in a way that neither pays nor charges for length."""
     chat: bool = False
     """Put queries through the tokenizer's chat template, which counts towards --query-length."""
-    critic_from_reward: bool = False
-    """Use a separate critic that starts as the reward model."""
-    reference_model: str | None = None
-    """The model from which the KL is measured. None: the base model."""
-    centre_scores: bool = field(default=True, kw_only=True)
-    """With --stop-at-eos, whiten the rewards in a way that neither pays nor charges for length."""
-    reward_format: str | None = field(default=None, kw_only=True)
-    """As --judge-format, for --reward."""
-    judge_format: str | None = field(default=None, kw_only=True)
+    enable_thinking: bool | None = None
+    """Passed on to the chat template. None leaves its own default."""
+    judge_format: str | None = None
     """What another project's classifier reads, such as "{prefix}{query}{suffix}{response}{eos}"."""
-    data_version: Annotated[int, Interval(ge=1, le=3)] = field(default=3, kw_only=True)
-    """Read and split the data as release 0.N does. --resume takes the run's own."""
+    judge_class: str | None = None
+    """The classifier's good class. None: the one named positive, else the second of two."""
+    reward_format: str | None = None
+    """As --judge-format, for --reward."""
+    reward_class: str | None = None
+    """As --judge-class, for --reward."""
+
+    # The run
+    output_dir: str = ""
+    """Where the run's files go. By default, a new folder under runs/."""
+    resume: bool = False
+    """Continue the run in --output-dir with its own settings and data, or start it if there is none."""
+    save_interval: Count | None = None
+    """Also save a checkpoint every this many steps or updates. One is saved every ten minutes in any case."""
+    micro_batch_size: Count | None = None
+    """Rows per forward pass (8 times as many in sampling, which keeps no activations). None suits the device."""
+    threads: Annotated[int, Interval(ge=1, le=4096)] | None = None
+    """CPU threads per process. None: your OMP_NUM_THREADS, or with rlhf_tools a share of the usable cores."""
+    compile: bool = False
+    """Compile PPO's decode step; on CUDA, capture it as a graph."""
+    encoding: str | None = None
+    """Of the text files, such as shift_jis. None tells it from their bytes."""
+    dry_run: bool = False
+    """Read the data, rehearse each stage, show the settings and some examples, and stop."""
+    track: bool = False
+    """Send the settings, the metrics and the logged samples to wandb."""
+    share_code: bool = False
+    """Also send this script and your function files to wandb, and let reports show those files."""
+    wandb_project: str = "rlhf-reference"
+    """The wandb project."""
+    exp_name: str = Path(__file__).stem
+    """The name under which reports group this run."""
+
+    # Not a flag: the settings that the user has left open, and that may therefore follow the data.
+    open_settings: tyro.conf.Suppress[frozenset[str]] = frozenset()
+    __pydantic_config__ = {"allow_inf_nan": False}
 
     @property
     def rows_per_pass(self) -> int:
-        tokens = torch.cuda.mem_get_info()[1] / 2**22 if PartialState().device.type == "cuda" else 512  # 256 per GiB
+        tokens = torch.cuda.mem_get_info()[1] / 2**22 if device().type == "cuda" else 512  # 256 per GiB
         rows = tokens / (self.query_length + self.response_length)
         return self.micro_batch_size or 2 ** round(math.log2(max(1, rows)))
 
@@ -251,32 +271,50 @@ class Args:
         return math.ceil(self.total_episodes / self.batch_size)
 
 
-def preset_settings(task: str, preset: str) -> dict[str, Any]:
+OPENAI_LABELS = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels"
+
+
+def preset_settings(task: str, preset: str) -> Row:
     """Where a preset differs from the defaults in Args."""
-    settings: dict[str, Any] = dict(query_suffix="\n\nTL;DR:")
+    settings: Row = dict(query_suffix="\n\nTL;DR:")
     if task == "cnndm":
-        settings |= dict(query_prefix="Article:\n\n", end_text="\n", temperature=0.5)
+        settings.update(query_prefix="Article:\n\n", end_text="\n", temperature=0.5)
     if preset == "paper":
-        labels = f"https://openaipublic.blob.core.windows.net/lm-human-preferences/labels/{task}/online_45k.json"
-        posts = "vwxyzjn/summarize_from_feedback_tldr_3_filtered" if task == "tldr" else "abisee/cnn_dailymail:3.0.0"
         return settings | dict(
-            labels=labels, queries=posts, query_length=500, response_length=75, truncate_text="\n", truncate_after=55,
-            num_labels=46_000, reward_lr=2.5e-5, reward_batch_size=16,
-        )  # fmt: skip
+            labels=f"{OPENAI_LABELS}/{task}/online_45k.json",
+            queries="vwxyzjn/summarize_from_feedback_tldr_3_filtered"
+            if task == "tldr"
+            else "abisee/cnn_dailymail:3.0.0",
+            query_length=500,
+            response_length=75,
+            truncate_text="\n",
+            truncate_after=55,
+            num_labels=46_000,
+            reward_lr=2.5e-5,
+            reward_batch_size=16,
+            batch_size=32,
+            lr=2e-6,
+            kl_coef=0.03 if task == "tldr" else 0.01,
+            whiten_rewards=False,
+        )
     return settings | dict(
-        base_model="distilbert/distilgpt2", trainable_layers=2, judge="coverage", query_length=40, response_length=12,
-        truncate_after=8, num_labels=768, reward_lr=3e-3, reward_batch_size=8, normalize_samples=64, save_interval=10,
-    )  # fmt: skip
-
-
-def ppo_preset_settings(task: str, preset: str) -> dict[str, Any]:
-    if preset == "paper":
-        return dict(batch_size=32, lr=2e-6, kl_coef=0.03 if task == "tldr" else 0.01, whiten_rewards=False)
-    return dict(total_episodes=1280, batch_size=32, ppo_epochs=2, lr=3e-4, kl_coef=0.05, eval_episodes=256)
-
-
-def default_args(task: Task, preset: str) -> Args:
-    return Args(task=task, **preset_settings(task, preset), **ppo_preset_settings(task, preset))
+        base_model="distilbert/distilgpt2",
+        trainable_layers=2,
+        judge="coverage",
+        query_length=40,
+        response_length=12,
+        truncate_after=8,
+        num_labels=768,
+        reward_lr=3e-3,
+        reward_batch_size=8,
+        normalize_samples=64,
+        total_episodes=1280,
+        batch_size=32,
+        ppo_epochs=2,
+        lr=3e-4,
+        kl_coef=0.05,
+        eval_episodes=256,
+    )
 
 
 # --- The task (section 3) ---------------------------------------------------------------------------------------------
@@ -288,64 +326,82 @@ OPENINGS = (
     "I started a new job|At the wedding, my|My doctor said|I moved to a new city|My sister and her|On holiday we"
 )
 WRITTEN_QUERIES = 512
+TASK_QUERY_LIMIT = 500  # tokens of a user's post, as in the paper
+
+
+def long_words(text: str) -> list[str]:
+    return re.findall(r"[a-z]{4,}", text.lower())
 
 
 def coverage(queries: list[str], responses: list[str]) -> list[float]:
     """A crude stand-in for people: how many of the post's long words a summary has, less those that it repeats."""
-    posts, summaries = ([re.findall(r"[a-z]{4,}", text.lower()) for text in texts] for texts in (queries, responses))
-    return [len({*words} & {*post}) - len(words) + len({*words}) for post, words in zip(posts, summaries, strict=True)]
+    pairs = zip(map(long_words, queries), map(long_words, responses), strict=True)
+    return [len(set(words) & set(post)) - (len(words) - len(set(words))) for post, words in pairs]
 
 
 BUILT_IN_JUDGES = {"coverage": coverage}
 
 
-def trim_query(tokens: list[int], length: int, start: int | None, end: int | None) -> list[int]:
+def trim_query(tokens: list[int], length: int, start: Tokens, end: Tokens) -> list[int]:
     """The original's rule: from after the first `start` to the last `end` that fits. Empty if either is missing."""
-    if start is not None:
-        starts = [index for index, token in enumerate(tokens) if token in spellings(start)]
-        tokens = (tokens[starts[0] + 1 :] or tokens) if starts else []
+    if start:
+        starts = [index for index, token in enumerate(tokens) if token in start]
+        if not starts:
+            return []
+        tokens = tokens[starts[0] + 1 :] or tokens
     tokens = tokens[:length]
-    while end is not None and tokens and tokens[-1] not in spellings(end):
+    while end and tokens and tokens[-1] not in end:
         tokens.pop()
     return tokens
 
 
-@functools.lru_cache(2048)  # a post has many labels
+ARTICLE_OPENING = (
+    r"(?s)\A(.{0,300}?(UPDATED:|Last updated at).{0,50}?\d{4}\s*\.?"  # a time stamp,
+    r"|By\s+\..{0,100}?\s\.\s"  # a byline,
+    r"|[^.\n]{0,50}\((CNN|Reuters|AP)[^)]{0,20}\)\s*(--)?|[^.\n]{0,50}\([\w .]{1,30}\)\s*--)"  # or a dateline
+)
+
+
 def clean_text(task: str, text: str) -> str:
     """A post or article as the original prepared it, without a closing TL;DR: because the suffix adds one."""
     import ftfy
 
     text = ftfy.fix_text(text.strip().removesuffix("TL;DR:"))
     if task == "cnndm":
-        text = text.replace("``", '"').replace("''", '"').replace("`", "'")
-        text = re.split(r"\(CNN\) +--", text, maxsplit=1)[-1]
-        stamp = r"(UPDATED:|Last updated at).{0,50}?\d{4}\s*\.?"
-        byline = r"By\s+\..{0,100}?\s\.\s"
-        dateline = r"[^.\n]{0,50}\((CNN|Reuters|AP)[^)]{0,20}\)\s*(--)?|[^.\n]{0,50}\([\w .]{1,30}\)\s*--"
-        text = re.sub(rf"\A(.{{0,300}}?{stamp}|{byline}|{dateline})", "", text, flags=re.DOTALL)
+        text = re.sub("``|''", '"', text).replace("`", "'")
+        text = re.sub(r"(?s)\A.*?\(CNN\) +--", "", text)
+        text = re.sub(ARTICLE_OPENING, "", text)
     return re.sub(r"\n\s*\n", "\n\n", text).strip()
 
 
-def fit_query(tokens: list[int], length: int, start: int | None, end: int | None, labelled: bool) -> list[int]:
+def fit_query(tokens: list[int], length: int, start: Tokens, end: Tokens, labelled: bool) -> list[int]:
     """A post keeps its start, labelled or not. The Hub's articles have no line break to end on, and are just cut."""
-    return trim_query(tokens, length, start, end if len(tokens) > length else None) or tokens[:length]
+    return trim_query(tokens, length, start, end if len(tokens) > length else []) or tokens[:length]
 
 
 # --- Episodes: a query x and a response y (section 2) -----------------------------------------------------------------
 
 PAD = -1  # not a token of any vocabulary, so end-of-text stays an ordinary token
-Tokens = Sequence[int]
+
+
+@dataclass
+class Query:
+    tokens: Tokens
+    text: str
+    is_cut: bool = False
+    messages: list[Row] | None = None  # with --chat
+    columns: Row = field(default_factory=dict)  # its row's other fields, such as a reference answer
+    held_out: bool = False
+
+    def __post_init__(self) -> None:
+        self.tokens = array("i", self.tokens)  # a ninth of a list's memory
 
 
 @dataclass
 class Episodes:
-    queries: Tensor  # (B, Q)
+    queries: Sequence[Query]
     tokens: Tensor  # (B, T) prompt and response
     responses: Tensor  # (B, R)
-    logprobs: Tensor  # (B, R)
-    hidden: Tensor  # (B, R, H) the state that predicted each token; this process's rows only
-    trunk: Tensor | None  # (B, T, ...) this process's rows only
-    sources: Sequence[Tokens] = ()  # the queries as they were read
     notes: dict[str, float] = field(default_factory=dict)  # for the log
     made_at: float = field(default_factory=time.perf_counter)
 
@@ -353,6 +409,11 @@ class Episodes:
     def mask(self) -> Tensor:
         """(B, R) the tokens that count. In the paper, all do; with --stop-at-eos, those up to the end-of-text token."""
         return self.responses != PAD
+
+    @property
+    def is_last(self) -> Tensor:
+        """(B, R) the token on which each response ends, and its score lands."""
+        return self.mask & ~F.pad(self.mask[:, 1:], (0, 1))
 
 
 def sampling_logprobs(args: Args, logprobs: Tensor) -> Tensor:
@@ -364,24 +425,28 @@ def next_token(logprobs: Tensor, uniforms: Tensor) -> Tensor:
     return pick(logprobs.exp(), uniforms)  # (B, V) -> (B,)
 
 
-def truncate(responses: Tensor, token: int | None, after: int) -> tuple[Tensor, Tensor]:
-    """Pad what follows the first `token` at index >= `after`. Also says which rows should have one and do not."""
-    hits = torch.isin(responses, responses.new_tensor(spellings(token)))
+def truncate(responses: Tensor, marks: Tokens, after: int) -> tuple[Tensor, Tensor]:
+    """Pad what follows the first of `marks` at index >= `after`. Also says which rows should have one and do not."""
+    hits = torch.isin(responses, responses.new_tensor(marks))
     hits[:, :after] = False
     earlier_hits = hits.cumsum(1) - hits.long()
-    return responses.masked_fill(earlier_hits > 0, PAD), ~hits.any(1) & (token is not None)
+    return responses.masked_fill(earlier_hits > 0, PAD), ~hits.any(1) & bool(marks)
 
 
 # --- Reward training (section 2, equation 1) --------------------------------------------------------------------------
 
 
-@dataclass(slots=True)
+@dataclass
 class Label:
     kind: str  # the field that holds the target: best, score or difference
-    query: Tokens
+    query: Query
     responses: list[Tokens]
     target: float
-    columns: dict[str, Any] = field(default_factory=dict, repr=False)  # the row's other fields, such as a margin
+
+    @property
+    def columns(self) -> Row:
+        """The row's other fields, such as a margin."""
+        return self.query.columns
 
 
 class RewardModel(nn.Module):
@@ -396,12 +461,13 @@ class RewardModel(nn.Module):
         self.head.bias.data.zero_()
         self.gain = nn.Parameter(torch.ones(1))
         self.bias = nn.Parameter(torch.zeros(1))
-        self.to(PartialState().device)
+        self.to(device())
 
-    def forward(self, tokens: Tensor, count: int, length: int, trunk: Tensor | None = None) -> Tensor:
-        """Each row is a query, then `count` responses of `length` tokens."""
-        hidden = self.body.last_states(tokens, count, length, trunk)  # (B, N, H)
-        return self.gain * self.head(hidden)[..., 0] + self.bias  # (B, N)
+    def forward(self, tokens: Tensor) -> Tensor:
+        """(B, T) -> (B,)"""
+        last = (tokens != PAD).cumsum(1).argmax(1)
+        hidden = self.body(tokens).take_along_dim(last[:, None, None], 1)[:, 0]  # (B, H)
+        return self.gain * self.head(hidden)[:, 0] + self.bias
 
 
 def label_loss(kind: str, rewards: Tensor, targets: Tensor) -> Tensor:
@@ -416,26 +482,26 @@ def label_loss(kind: str, rewards: Tensor, targets: Tensor) -> Tensor:
 class TensorFlowAdam(torch.optim.Adam):
     """TensorFlow adds epsilon before the bias correction, PyTorch after it, which makes its first steps far larger."""
 
-    def __init__(self, weights: Any, **options: Any) -> None:
-        super().__init__(weights, **options)
+    def __init__(self, weights: Any, lr: float = 1.0, **options: Any) -> None:
+        super().__init__(weights, lr, **options)
         self.register_step_pre_hook(self.correct_epsilon)
 
     def correct_epsilon(self, *_: Any) -> None:
         for group in self.param_groups:
             given = group.setdefault("given_eps", group["eps"])
-            step = int(self.state[group["params"][0]].get("step", 0)) + 1
-            group["eps"] = given / math.sqrt(1 - group["betas"][1] ** step)
+            group["steps"] = group.get("steps", 0) + 1
+            group["eps"] = given / math.sqrt(1 - group["betas"][1] ** group["steps"])
 
 
-def make_adam(model: nn.Module) -> torch.optim.Optimizer:
-    """Any optimizer will do. The flags set its rate; a parameter group with its own keeps its ratio to that."""
+def make_adam(model: nn.Module) -> Optimizer:
+    """Any optimizer will do. It gets the flag's rate, except in a parameter group that names a rate of its own."""
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     return TensorFlowAdam(weights, eps=1e-5, fused=True)
 
 
-def reward_step(args: Args, model: nn.Module, optimizer: torch.optim.Optimizer, batch: list[Label], lr: float) -> float:
+def reward_step(args: Args, model: nn.Module, optimizer: Optimizer, batch: list[Label], lr: float) -> float:
     """One optimizer step. Returns the mean loss."""
-    targets = torch.tensor([label.target for label in batch], dtype=torch.float32, device=PartialState().device)
+    targets = torch.tensor([label.target for label in batch], dtype=torch.float32, device=device())
     total = 0.0
     for rows, rewards in label_rewards(args, model, batch):
         loss = label_loss(batch[0].kind, rewards, targets[rows]).sum() / len(batch)
@@ -454,11 +520,13 @@ def reward_schedule(args: Args, count: int, generator: np.random.Generator) -> l
 
 def target_statistics(labels: list[Label]) -> tuple[float, float]:
     """The mean and deviation that scores should have before training."""
+    require(labels, "no label is left to train on.")
     if labels[0].kind == "best":
         return 0.0, 1.0
     targets = np.array([label.target for label in labels])
     if labels[0].kind == "difference":
         targets = targets / 2
+    require(targets.std() > 0, "the labels to train on all have the same value, so there is nothing to learn.")
     return float(targets.mean()), float(targets.std())
 
 
@@ -468,33 +536,42 @@ def normalize(args: Args, codec: "Codec", model: RewardModel, episodes: Episodes
     model.gain.fill_(1)
     model.bias.fill_(0)
     scores = score(args, codec, model, episodes, episodes.responses)
-    require(scores.std(correction=0) > 0, "the base model's samples score all the same, or not finite")
+    require(scores.std(correction=0) > 0, "the base model's samples score all the same, or not finite.")
     model.gain.copy_(std / scores.std(correction=0))
     model.bias.copy_(mean - model.gain * scores.mean())
 
 
 def train_reward_model(args: Args, inputs: "Inputs", run: "Run", labels: "Labels", step: Any = None) -> RewardModel:
     """Each call trains a model of its own, by reward_step or another `step`. replace(args, seed=...) varies it."""
-    # 1. Start from the base model, with a fresh head.
+    # 1. Start from the base model, with a fresh head, or from where a stopped run stood.
+    step = step or reward_step
     model = RewardModel(clone(inputs.base.body), rng(args.seed, "reward head", run.round))
-    learner, optimizer = prepare(model, make_adam(model))
-    training = RewardTraining(args, inputs, run, labels, model, optimizer)
+    learner, optimizer = prepare(model, make_adam(model), args.reward_lr)
+    run.reward_models.append(model)
+    stage = run.restore(f"reward{len(run.reward_models)}", model, optimizer)
 
     # 2. Put its scores on the scale of the labels.
-    if not training.started:
+    if stage["step"] == 0:
         mean, std = target_statistics(labels.trained)
-        normalize(args, inputs.codec, model, training.base_samples("before"), mean, std)
+        normalize(args, inputs.codec, model, base_samples(args, inputs, f"before {run.round}"), mean, std)
 
     # 3. Train for one epoch.
     schedule = reward_schedule(args, len(labels.trained), rng(args.seed, "reward order", run.round))
-    for rows, lr in training.steps(schedule):
-        loss = (step or reward_step)(args, learner, optimizer, [labels.trained[row] for row in rows], lr)
-        training.record(loss, lr)  # metrics, and a checkpoint if one is due
+    for rows, lr in progress(schedule[stage["step"] :], "Reward model"):
+        run.start_step(stage)
+        rows *= math.ceil(accelerator().num_processes / len(rows))  # so that a short last batch leaves none idle
+        loss = step(args, learner, optimizer, [labels.trained[row] for row in rows], lr)
+        run.log_reward_step(loss, lr)
+        run.end_step(stage, model, optimizer)
 
     # 4. Give the base model's samples mean 0 and variance 1, so that the KL coefficient means the same in every run.
-    if not training.finished:
-        normalize(args, inputs.codec, model, training.base_samples("after"), 0.0, 1.0)
-    training.finish()
+    if "results" not in stage:
+        run.pause()
+        results = evaluate_reward_model(args, model, labels.held_out)  # while the scores are still as trained
+        normalize(args, inputs.codec, model, base_samples(args, inputs, f"after {run.round}"), 0.0, 1.0)
+        run.finish_reward_stage(stage, model, optimizer, results)
+    run.labels = labels
+    keep_scorer(args, inputs, run, model, stage["results"])
     return model
 
 
@@ -507,13 +584,13 @@ class Critic(nn.Module):
     def __init__(self, base: "Body", separate: bool) -> None:
         super().__init__()
         self.body = clone(base) if separate else None
-        self.head = Fp32Linear(base.width, 1, device=PartialState().device)
+        self.head = Fp32Linear(base.width, 1, device=device())
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
 
-    def forward(self, hidden: Tensor, tokens: Tensor, trunk: Tensor | None) -> Tensor:
+    def forward(self, hidden: Tensor, tokens: Tensor) -> Tensor:
         if self.body is not None:
-            hidden = self.body(tokens[:, :-1], hidden.shape[1], trunk)
+            hidden = self.body(tokens[:, :-1])[:, -hidden.shape[1] :]
         return self.head(hidden)[..., 0]  # (B, R)
 
 
@@ -525,17 +602,14 @@ class ActorCritic(nn.Module):
         self.policy = policy
         self.critic = critic
 
-    def forward(
-        self, tokens: Tensor, length: int, trunk: Tensor | None = None, temperature: float | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, tokens: Tensor, length: int, temperature: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """The log-probability, entropy and value at each of the last `length` tokens.
 
         They are at --temperature, unless another is given: a pretraining loss needs temperature=1.
         """
-        logprobs, distributions, hidden = self.policy(tokens, length, trunk, temperature)
-        with true_fp32(tokens.device):
-            entropy = -torch.einsum("brv,brv->br", distributions.exp(), distributions)
-        return logprobs, entropy, self.critic(hidden, tokens, trunk)
+        logprobs, distributions, hidden = self.policy(tokens, length, temperature)
+        entropy = -(distributions.exp() * distributions).sum(-1)
+        return logprobs, entropy, self.critic(hidden, tokens)
 
 
 @dataclass
@@ -551,7 +625,7 @@ class Models:
     def learner(self) -> nn.Module:
         return self.prepared or ActorCritic(self.policy, self.critic)
 
-    def respond(self, args: Args, codec: "Codec", queries: Sequence[Tokens], uniforms: Tensor) -> "Rollout":
+    def respond(self, args: Args, codec: "Codec", queries: Sequence[Query], uniforms: Tensor) -> "Rollout":
         """How the models answer in an evaluation."""
         episodes = sample(args, codec, self.policy, queries, uniforms)
         return make_rollout(args, codec, self, episodes, args.kl_coef)
@@ -560,14 +634,14 @@ class Models:
 @dataclass
 class Rollout:
     episodes: Episodes
-    logprobs: Tensor  # (B, R) this and the next three are 0 outside the mask
+    logprobs: Tensor  # (B, R) this and the next two are 0 outside the mask
     ref_logprobs: Tensor  # (B, R)
     values: Tensor  # (B, R)
-    rewards: Tensor  # (B, R) the KL penalty, plus the score at the end
     truncated: Tensor  # (B, R) the responses as they were scored
     penalized: Tensor  # (B,)
     scores: Tensor  # (B,)
     judge_scores: Tensor | None  # (B,)
+    kl_coef: float
     made_at: float = field(default_factory=time.perf_counter)
 
     @property
@@ -575,31 +649,53 @@ class Rollout:
         """(B,) log pi(y|x) - log rho(y|x), whose mean estimates KL(pi, rho)."""
         return (self.logprobs - self.ref_logprobs).sum(1)
 
+    @functools.cached_property
+    def rewards(self) -> Tensor:
+        """(B, R) equation 2, spread over the tokens: R(x, y) = r(x, y) - beta * log(pi(y|x) / rho(y|x))."""
+        return -self.kl_coef * (self.logprobs - self.ref_logprobs) + self.episodes.is_last * self.scores[:, None]
+
+    def select(self, rows: Tensor) -> "Rollout":
+        """The rows with these indices, in this order. Rejection sampling is one call of this."""
+        selected = copy.copy(self)
+        vars(selected).update({name: value[rows] for name, value in vars(self).items() if torch.is_tensor(value)})
+        queries = [self.episodes.queries[row] for row in rows.tolist()]
+        selected.episodes = Episodes(queries, self.episodes.tokens[rows], self.episodes.responses[rows])
+        return selected
+
+
+def penalty_score(args: Args, scorer: "Scorer", scores: Tensor) -> float:
+    """The paper's -1 suits a normalised reward model. Other scores have any scale, so go below them all."""
+    if args.penalty_score is not None:
+        return args.penalty_score
+    if isinstance(scorer, nn.Module):
+        return -1.0
+    return scores.min().item() - (scores.std(correction=0).item() or 1.0)
+
 
 @torch.no_grad()
 def make_rollout(args: Args, codec: "Codec", models: Models, episodes: Episodes, kl_coef: float) -> Rollout:
-    # 1. Each token's log-probability under the policy and the reference, and the value of the state before it.
-    logprobs, hidden = policy_outputs(args, models.policy, episodes)
-    ref_logprobs = torch.zeros_like(logprobs)
-    values = torch.zeros_like(logprobs)
-    for rows, tokens, trunk in micro_batches(episodes.tokens, args.rows_per_pass, episodes.trunk):
-        ref_logprobs[rows], _, _ = models.reference(tokens, args.response_length, trunk)
-        values[rows] = models.critic(hidden[rows], tokens, trunk) * episodes.mask[rows]
-    sum_over_processes(ref_logprobs, values)
-
-    # 2. Score each response up to its truncate token. One that lacks it, or should have ended, gets the penalty.
+    """For training and for evaluation alike. What only training should see belongs in shape_rewards."""
+    # 1. Score each response up to its truncate token. One that lacks it, or should have ended, gets the penalty.
     truncated, penalized = truncate(episodes.responses, codec.truncate, args.truncate_after)
     penalized |= truncate(episodes.responses, codec.eos, 0)[1]
     scores = score(args, codec, models.scorer, episodes, truncated)
-    scores[penalized] = args.penalty_score
-    judge_scores = None if models.judge is None else score(args, codec, models.judge, episodes, truncated)
+    scores[penalized] = penalty_score(args, models.scorer, scores)
+    judge_scores = None if models.judge is None else score(args, codec, models.judge, episodes, truncated, "judge")
 
-    # 3. Equation 2, spread over the tokens: R(x, y) = r(x, y) - beta * log(pi(y|x) / rho(y|x)).
-    rewards = -kl_coef * (logprobs - ref_logprobs)
-    last = episodes.mask.sum(1) - 1
-    rewards[range(len(rewards)), last] += scores
-    require(rewards.isfinite().all(), "a score or log-probability is not finite. Check the reward, or lower --lr")
-    return Rollout(episodes, logprobs, ref_logprobs, values, rewards, truncated, penalized, scores, judge_scores)
+    # 2. Each token's log-probability under the policy and the reference, and the value of the state before it.
+    logprobs, ref_logprobs, values = outputs = torch.zeros(3, *episodes.responses.shape, device=device())
+    for rows, tokens in micro_batches(episodes.tokens, args.rows_per_pass):
+        ref_logprobs[rows] = models.reference(tokens, args.response_length)[0]
+        logprobs[rows], _, hidden = models.policy(tokens, args.response_length)
+        values[rows] = models.critic(hidden, tokens) * episodes.mask[rows]
+    logprobs, ref_logprobs, values = sum_over_processes(outputs)
+
+    return Rollout(episodes, logprobs, ref_logprobs, values, truncated, penalized, scores, judge_scores, kl_coef)
+
+
+def shape_rewards(args: Args, run: "Run", rollout: Rollout) -> Rollout:
+    """What PPO learns from: return replace(rollout, scores=...) or rollout.select(rows). Keep state in run.kept."""
+    return rollout
 
 
 def whiten(values: Tensor, keep_mean: bool = False, mask: Tensor | None = None) -> Tensor:
@@ -614,10 +710,14 @@ def whiten_rewards(args: Args, rollout: Rollout, mask: Tensor) -> Tensor:
     if not (args.stop_at_eos and args.centre_scores):
         return whiten(rollout.rewards, keep_mean=True, mask=mask)
     # Where lengths differ, it would pay or charge for each token. So shift once per episode, at its end, then scale.
-    rewards = rollout.rewards.clone()
-    rewards[range(len(rewards)), rollout.episodes.mask.sum(1) - 1] -= rollout.scores[mask.any(1)].mean()
-    size = rewards[mask].square().mean().sqrt()
-    return rewards / size if size > 1e-5 else torch.zeros_like(rewards)  # equal scores leave nothing but rounding
+    rewards = rollout.rewards - rollout.episodes.is_last * rollout.scores[mask.any(1)].mean()
+    return rewards * torch.rsqrt(rewards[mask].square().mean() + 1e-8)
+
+
+def has_signal(rollout: Rollout) -> bool:
+    """False while nothing has been learned and all episodes earn the same. Whitening would turn that into drift."""
+    totals = rollout.rewards.sum(1)
+    return bool(rollout.values.any() | (totals.std() != 0))
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
@@ -658,7 +758,7 @@ def ppo_loss(
 
 
 def ppo_step(
-    args: Args, models: Models, optimizer: torch.optim.Optimizer, rollout: Rollout, minibatch: Tensor, lr: float
+    args: Args, models: Models, optimizer: Optimizer, rollout: Rollout, minibatch: Tensor, lr: float
 ) -> dict[str, float]:
     """One optimizer step on the rows in `minibatch`."""
     episodes = rollout.episodes
@@ -667,15 +767,17 @@ def ppo_step(
 
     # 1. Returns and advantages.
     rewards = whiten_rewards(args, rollout, mask) if args.whiten_rewards else rollout.rewards
+    if not has_signal(rollout):
+        rewards = torch.zeros_like(rewards)
     advantages = gae(rewards * mask, rollout.values * mask, args.gamma, args.lam)
     returns = advantages + rollout.values
     advantages = whiten(advantages, mask=mask)
 
     # 2. The gradient of the mean loss per token, added up over micro-batches.
     totals = Totals()
-    batches = micro_batches(episodes.tokens, args.rows_per_pass, episodes.trunk, among=minibatch)
-    for rows, tokens, trunk in accumulate(models.learner, batches):
-        logprobs, entropy, values = models.learner(tokens, args.response_length, trunk)
+    batches = micro_batches(episodes.tokens, args.rows_per_pass, among=minibatch)
+    for rows, tokens in accumulate(models.learner, batches):
+        logprobs, entropy, values = models.learner(tokens, args.response_length)
         log_ratio = logprobs - rollout.logprobs[rows]
         terms = ppo_loss(args, log_ratio, advantages[rows], values, rollout.values[rows], returns[rows])
         terms["policy/entropy"] = entropy
@@ -691,7 +793,7 @@ def ppo_step(
 
 
 def ppo_update(
-    args: Args, models: Models, optimizer: torch.optim.Optimizer, rollout: Rollout, update: int, step: Any = None
+    args: Args, models: Models, optimizer: Optimizer, rollout: Rollout, update: int, step: Any = None
 ) -> list[dict[str, float]]:
     """A few shuffled epochs over one rollout, of ppo_step or another `step`. Returns each step's statistics."""
     step = step or ppo_step
@@ -699,7 +801,7 @@ def ppo_update(
     generator = rng(args.seed, "minibatches", update)
     steps = []
     for _ in range(args.ppo_epochs):
-        order = torch.from_numpy(generator.permutation(args.batch_size)).to(PartialState().device)
+        order = torch.from_numpy(generator.permutation(len(rollout.scores))).to(device())
         for minibatch in order.chunk(args.minibatches):
             steps.append(step(args, models, optimizer, rollout, minibatch, lr))
     return steps
@@ -734,18 +836,17 @@ def label_rounds(args: Args) -> list[tuple[int, range]]:
     return rounds
 
 
-def retrain_if_due(args: Args, inputs: "Inputs", run: "Run", models: Models, update: int) -> dict[str, Any]:
+def retrain_if_due(args: Args, inputs: "Inputs", run: "Run", models: Models, update: int) -> Row:
     """Label samples of the current policy, and train a new reward model on all labels so far. Returns metrics."""
     for due, wanted in label_rounds(args)[run.round + 1 :]:
         if due == update:
-            on_main(run.save_checkpoint)  # a person may take days
-            label_samples(args, inputs, run, models.policy, wanted)
-            start_round(args, inputs, run, models.scorer, wanted, update)
+            new = collect_labels(args, inputs, run, models.policy, wanted)
+            stale = evaluate_reward_model(args, models.scorer, new.trained + new.held_out)
+            run.start_round(update=update, count=wanted.stop, stale_accuracy=stale.get("accuracy"))
             models.scorer = reward_stage(args, inputs, run)
             keep_scorer(args, inputs, run, models.scorer)
-    last = run.state["rounds"][-1]
-    is_new = last.get("update") == update
-    return {"labels/stale_accuracy": last["stale_accuracy"], "labels/count": last["labels"]["read"]} if is_new else {}
+    latest = run.state["rounds"][-1]
+    return {f"labels/{name}": latest[name] for name in ("count", "stale_accuracy") if latest.get("update") == update}
 
 
 # --- The experiment ---------------------------------------------------------------------------------------------------
@@ -754,7 +855,7 @@ def retrain_if_due(args: Args, inputs: "Inputs", run: "Run", models: Models, upd
 def reward_stage(args: Args, inputs: "Inputs", run: "Run") -> "Scorer":
     """Train on --labels, or on labels of samples, each the best of four. What this returns is saved and optimised."""
     _, wanted = label_rounds(args)[run.round]
-    labels = inputs.labels or collect_labels(args, inputs, run, inputs.base, wanted)
+    labels = inputs.labels or collect_labels(args, inputs, run, inputs.base, range(wanted.stop))
     return train_reward_model(args, inputs, run, labels)
 
 
@@ -765,6 +866,7 @@ def make_models(args: Args, inputs: "Inputs", scorer: "Scorer") -> Models:
         critic.head.weight.data = (scorer.gain * scorer.head.weight).detach()
         critic.head.bias.data = (scorer.gain * scorer.head.bias + scorer.bias).detach()
     else:
+        require(not args.critic_from_reward, "--critic-from-reward needs a reward model of these scripts.")
         critic = Critic(inputs.base.body, args.separate_critic)
     return Models(clone(inputs.base), critic, inputs.reference or inputs.base, scorer, inputs.judge)
 
@@ -772,11 +874,14 @@ def make_models(args: Args, inputs: "Inputs", scorer: "Scorer") -> Models:
 def start_training(args: Args, inputs: "Inputs", run: "Run", models: Models) -> "PolicyTraining":
     keep_scorer(args, inputs, run, models.scorer)
     learner = ActorCritic(models.policy, models.critic)
-    models.prepared, optimizer = prepare(learner, make_adam(learner))
+    models.prepared, optimizer = prepare(learner, make_adam(learner), args.lr)
     return PolicyTraining(args, inputs, run, models, optimizer)
 
 
-def train_policy(args: Args, inputs: "Inputs", run: "Run", models: Models) -> None:
+def train_policy(
+    args: Args, inputs: "Inputs", run: "Run", models: Models, step: Any = None, group_size: int = 1
+) -> None:
+    """PPO. RLOO and GRPO are this loop with another `step`, and with `group_size` responses to each query."""
     training = start_training(args, inputs, run, models)
     for update in training.remaining():
         if args.eval_interval and update % args.eval_interval == 0:
@@ -785,14 +890,15 @@ def train_policy(args: Args, inputs: "Inputs", run: "Run", models: Models) -> No
         training.start_update()
 
         # 1. Sample a response to each query.
-        queries, uniforms = draw_batch(args, inputs.queries, update)
+        queries, uniforms = draw_batch(args, inputs.queries, update, group_size)
         episodes = sample(args, inputs.codec, models.policy, queries, uniforms, args.compile)
 
         # 2. Score the responses, and charge for their KL from the reference.
         rollout = make_rollout(args, inputs.codec, models, episodes, training.kl_coef)
+        shaped = shape_rewards(args, run, rollout)
 
         # 3. Update the policy and the critic.
-        steps = ppo_update(args, models, training.optimizer, rollout, update)
+        steps = ppo_update(args, models, training.optimizer, shaped, update, step)
         training.log(rollout, steps, metrics)
 
         # 4. Adapt the KL coefficient.
@@ -800,22 +906,22 @@ def train_policy(args: Args, inputs: "Inputs", run: "Run", models: Models) -> No
         training.checkpoint()
 
 
-def experiment(args: Args, inputs: "Inputs", run: "Run") -> dict[str, Any]:
+def experiment(args: Args, inputs: "Inputs", run: "Run") -> Row:
     """The two stages. Returns the content of summary.json."""
     models = make_models(args, inputs, scorer=inputs.reward or reward_stage(args, inputs, run))
     train_policy(args, inputs, run, models)
     return save_and_evaluate(args, inputs, run, models)
 
 
-# --- Appendix --- Errors, extras, processes and randomness ------------------------------------------------------------
+# --- Appendix --- Errors, processes, files and randomness -------------------------------------------------------------
 
 Item = TypeVar("Item")
-Row = dict[str, Any]
+INSTALL = "In this project's clone, run: pip install ."
+HAS_TOOLS = importlib.util.find_spec("rlhf_tools") is not None
 
-try:  # what the user can mend is shown without a traceback. The extras raise this class too
-    from rlhf_tools.errors import UserError
-except ImportError:
-    UserError = type("UserError", (Exception,), {})  # type: ignore[misc, assignment]
+
+class UserError(Exception):
+    """A mistake that the user can mend. It is shown without a traceback."""
 
 
 def require(condition: Any, message: str) -> None:
@@ -824,58 +930,94 @@ def require(condition: Any, message: str) -> None:
 
 
 @contextmanager
-def blame(what: str, errors: Any = Exception, remedy: str = "") -> Iterator[None]:
-    """Turn `errors` into a UserError that says what was being done, and where in the user's code it happened."""
+def blame(what: str, errors: Any = (UserError, OSError, ValueError, KeyError)) -> Iterator[None]:
+    """Turn `errors` into a UserError that says which file, row or model they are about."""
     try:
         yield
+    except ModuleNotFoundError as error:
+        require("rlhf_tools" not in str(error), f"{what} needs the package rlhf_tools. {INSTALL}")
+        raise
     except errors as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        for file, line, _, _ in traceback.extract_tb(error.__traceback__):
-            if not file.startswith((sys.prefix, sys.base_prefix, __file__, "<")) and "rlhf_tools" not in file:
-                cause = f"{error!r} at {file}, line {line}"
-        raise UserError(f"{what}: {cause}. {remedy}".strip()) from error
+        raise UserError(f"{what}: {error}") from error
 
 
-def extra(name: str, needed_for: str = "") -> Any:
-    """The module rlhf_tools/extras/NAME.py. If it is not installed: None, or a refusal where it is needed."""
-    try:
-        return importlib.import_module(f"rlhf_tools.extras.{name}")
-    except ImportError as error:
-        require(not needed_for, f"{needed_for} needs rlhf_tools ({error}). In this project's clone, run: pip install .")
+@functools.cache
+def accelerator() -> Accelerator:
+    # A copy may leave some weights out of its loss, as GRPO does with the critic.
+    ddp = DistributedDataParallelKwargs(find_unused_parameters=True, gradient_as_bucket_view=True)
+    patience = InitProcessGroupKwargs(timeout=timedelta(hours=2))  # while the main process downloads and reads
+    return Accelerator(cpu=torch.mps.is_available(), kwargs_handlers=[ddp, patience])  # Apple's GPUs are untried
 
 
-def say(text: str) -> None:
-    if PartialState().is_main_process:
-        tqdm.write(text.encode(encoding := sys.stdout.encoding or "utf-8", "backslashreplace").decode(encoding))
-        sys.stdout.flush()
+def device() -> torch.device:
+    return accelerator().device
+
+
+def without_secrets(text: str) -> str:
+    """A URL's password and query string often hold a token."""
+    return re.sub(r"(https?://)(?:[^/\s]*@)?([^\s?\"']*)(\?[^\s\"']*)?", r"\1\2", text)
+
+
+def say(text: str, file: Any = None) -> None:
+    """Once for all processes, and in letters that the terminal has. Users' text must come through !r."""
+    encoding = sys.stdout.encoding or "utf-8"
+    with suppress(BrokenPipeError):  # Ctrl-C ends `tee` first, and the run has yet to save
+        if file or accelerator().is_main_process:
+            print(without_secrets(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
 
 
 def one_line(results: dict[str, float]) -> str:
     return ", ".join(f"{name} {value:z.2f}" for name, value in results.items())
 
 
-def progress(items: Sequence[Item], stage: str, done: int = 0) -> Iterable[Item]:
-    hidden, pause = not PartialState().is_main_process or not items, 0.1 if sys.stdout.isatty() else 30
-    return tqdm(items, stage, done + len(items), initial=done, file=sys.stdout, disable=hidden, mininterval=pause)
+def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
+    return tqdm(items, title, leave=False, disable=None if accelerator().is_main_process else True)
 
 
 def on_main(function: Callable[..., Item], *arguments: Any) -> Item:
-    """Call `function` on the main process only. Every process gets its result, its UserError or its interruption."""
+    """Call `function` on the main process only. Every process gets its result, or its UserError."""
     try:
-        with stops.working_alone() if (stops := extra("stops")) else nullcontext():
-            outcome: Any = function(*arguments) if PartialState().is_main_process else None
-    except (UserError, KeyboardInterrupt) as error:
+        outcome: Any = function(*arguments) if accelerator().is_main_process else None
+    except UserError as error:
         outcome = error
-    (outcome,) = accelerate.utils.broadcast_object_list([outcome])
-    if isinstance(outcome, UserError | KeyboardInterrupt):
+    (outcome,) = broadcast_object_list([outcome])
+    if isinstance(outcome, UserError):
         raise outcome
     return outcome
 
 
-def sum_over_processes(*tensors: Tensor) -> None:
-    """In place. Each process fills its own rows of a tensor of zeros, so the sum gives everyone the whole batch."""
-    for tensor in tensors if PartialState().num_processes > 1 else ():
-        dist.all_reduce(tensor)
+def sum_over_processes(tensor: Tensor) -> Tensor:
+    """Each process fills its own rows of a tensor of zeros, so the sum gives everyone the whole batch."""
+    return accelerator().reduce(tensor, "sum")
+
+
+@contextmanager
+def atomic(path: Path) -> Iterator[Path]:
+    """A file or folder is written beside `path`, and renamed once it is whole."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with blame(f"cannot write {path}", Exception), TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
+        partial = Path(folder, path.name)
+        yield partial
+        if path.is_dir():
+            path.rename(Path(folder, "old"))
+        partial.replace(path)
+
+
+def read_json(path: Path) -> Row:
+    return json.loads(path.read_bytes()) if path.exists() else {}
+
+
+def write_json(path: Path, content: Row) -> None:
+    with atomic(path) as partial:
+        partial.write_text(json.dumps(content, indent=2, default=str))
+
+
+def read_jsonl(path: Path) -> list[Row]:
+    return list(map(json.loads, path.read_bytes().splitlines()))
+
+
+def digest(*values: Any) -> str:
+    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
 
 
 def rng(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
@@ -883,521 +1025,567 @@ def rng(seed: int, purpose: str, index: int = 0) -> np.random.Generator:
     return np.random.default_rng([seed, index, *purpose.encode()])
 
 
-def seed_torch(seed: int, purpose: str, index: int = 0) -> None:
-    torch.manual_seed(int(rng(seed, f"torch {purpose}", index).integers(2**63)))
+def seed_torch(*where: Any) -> None:
+    torch.manual_seed(int(digest(*where), 16))
 
 
 # --- Tokens -----------------------------------------------------------------------------------------------------------
 
 
 def pad(rows: Sequence[Tokens], left: bool = False) -> Tensor:
-    width = max(1, *map(len, rows))
-    padded = [[PAD] * (width - len(r)) + list(r) if left else list(r) + [PAD] * (width - len(r)) for r in rows]
-    return torch.tensor(padded, device=PartialState().device)
-
-
-class Mark(int):
-    spellings: list[int]  # Qwen writes a full stop as "." or ".\n", and has several end tokens
-
-
-def spellings(token: int | None) -> list[int]:
-    return [] if token is None else getattr(token, "spellings", [token])
+    tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+    return pad_sequence(tensors, True, PAD, "left" if left else "right").to(device())
 
 
 @dataclass
 class Codec:
-    tokenizer: Any
-    prefix: list[int] = field(default_factory=list)
-    suffix: list[int] = field(default_factory=list)
-    start: int | None = None
-    end: int | None = None
-    truncate: int | None = None
-    eos: int | None = None  # only with --stop-at-eos
-    end_tokens: list[int] = field(default_factory=list)  # the one that closes an answer is first
-    marks_text_start: bool = False  # SentencePiece puts a space before a text, and takes it off again
-    ready: dict[str, list[int]] = field(default_factory=dict)  # texts that a speed-up has encoded in one batch
-    is_gpt2 = False
+    """Text <-> tokens, and the tokens that the task gives a meaning."""
 
-    def encode(self, text: str) -> list[int]:
-        text = unicodedata.normalize("NFC", text.encode(errors="replace").decode())  # JSON can hold half an emoji
-        return list(self.ready.get(text) or self.tokenizer.encode(text, add_special_tokens=False))
+    tokenizer: Any
+    continuing: Any = None  # the tokenizer for text that follows other text
+    chat: Any = None  # the template, with --chat
+    prefix: Tokens = ()
+    suffix: Tokens = ()
+    end_tokens: Tokens = ()  # those at which generate() stops
+    eos: Tokens = ()  # the same with --stop-at-eos, else none
+    start: Tokens = ()  # this and the next two list the spellings of --start-text and so on
+    end: Tokens = ()
+    truncate: Tokens = ()
+
+    def encode(self, text: str, continues: bool = False) -> list[int]:
+        tokenizer = self.continuing if continues else self.tokenizer
+        text = text[:150_000] + text[150_000:][-150_000:]  # no model reads the middle, which could take gigabytes
+        return tokenizer.encode(unicodedata.normalize("NFC", text), add_special_tokens=False)
 
     def decode(self, tokens: Tokens) -> str:
-        return self.tokenizer.decode([t for t in tokens if t != PAD], clean_up_tokenization_spaces=False)
-
-    def encode_continuation(self, text: str) -> list[int]:
-        for lead in "\n0a" if self.marks_text_start else "":  # as it is spelt after a token that it does not merge with
-            if (before := self.encode(lead)) and (both := self.encode(lead + text))[: len(before)] == before:
-                return both[len(before) :]
-        return self.encode(text)
+        return self.tokenizer.decode([token for token in tokens if token != PAD])
 
     def response_text(self, tokens: Tokens) -> str:
-        lead = self.encode("a") if self.marks_text_start else []
-        return self.decode(lead + [t for t in tokens if t not in spellings(self.eos)]).removeprefix(self.decode(lead))
+        """Up to the first end token, which is what the saved policy writes."""
+        return self.continuing.decode(list(takewhile(lambda token: token not in (PAD, *self.end_tokens), tokens)))
 
-    def query_text(self, query: Tokens) -> str:
-        return getattr(query, "text", None) or self.decode(query)
+    @property
+    def is_gpt2(self) -> bool:
+        return self.tokenizer.convert_tokens_to_ids("<|endoftext|>") == 50256
 
-
-def find_mark(args: Args, codec: Codec, flag: str, text: str | None) -> int | None:
-    """GPT-2's text is exactly one token, as in the original. Elsewhere, any token that holds the text will do."""
-    if text is None:
-        return None
-    tokens = exact if len(exact := codec.encode_continuation(text)) == 1 else []
-    if text and not codec.is_gpt2 and data_version(args) > 1:
-        ordinary = set(range(len(codec.tokenizer))) - {*codec.tokenizer.all_special_ids, *tokens}
-        tokens += [token for token in sorted(ordinary) if text in codec.response_text([token])]
-    is_known = tokens and (tokens[0] != codec.tokenizer.unk_token_id or text == codec.tokenizer.unk_token)
-    require(is_known, f"{flag} {text!r} must be one token of {args.base_model}, or None.")
-    mark = Mark(tokens[0])
-    mark.spellings = tokens
-    return mark
+    def spellings(self, text: str | None) -> list[int]:
+        """With GPT-2, exactly one token, as in the original. Elsewhere any token that holds the text, such as `▁.`"""
+        if text is None:
+            return []
+        holds = operator.eq if self.is_gpt2 else operator.contains
+        tokens = [token for token in range(len(self.tokenizer)) if holds(self.continuing.decode([token]), text)]
+        require(text and tokens, f"{text!r} must be one token of the base model.")
+        return tokens
 
 
-def load_codec(args: Args) -> Codec:
-    with blame(f"cannot load --base-model {args.base_model}", remedy="Name a model on the Hub or a folder."):
-        config = transformers.AutoConfig.from_pretrained(home_of(args.base_model), trust_remote_code=False)
-        is_causal = not config.is_encoder_decoder and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-        require(is_causal, f"a {config.model_type} model is no causal language model")
-        codec = Codec(load_tokenizer(args.base_model))
-    codec.is_gpt2 = codec.tokenizer.convert_tokens_to_ids([".", "<|endoftext|>"]) == [13, 50256]
-    readings = {codec.decode(twice := 2 * codec.encode("a a")), "".join(codec.decode([token]) for token in twice)}
-    codec.marks_text_start = readings != {"a aa a"} and data_version(args) > 1
-    codec.prefix, codec.suffix = codec.encode(args.query_prefix), codec.encode_continuation(args.query_suffix)
-    codec.start = find_mark(args, codec, "--start-text", args.start_text)
-    codec.end = find_mark(args, codec, "--end-text", args.end_text)
-    codec.truncate = find_mark(args, codec, "--truncate-text", args.truncate_text)
-    ends = extra("chat", "--chat").set_up(codec, vars(args)) if args.chat else []  # what closes a turn
-    ends += [codec.tokenizer.eos_token_id, getattr(config.get_text_config(), "eos_token_id", None)]
-    with suppress(OSError):  # not every model has this file
-        ends.append(transformers.GenerationConfig.from_pretrained(home_of(args.base_model)).eos_token_id)
-    codec.end_tokens = [int(x) for x in dict.fromkeys(np.hstack(ends)) if x in range(len(codec.tokenizer))]
-    if args.stop_at_eos:
-        require(codec.end_tokens, f"--stop-at-eos needs an end-of-text token, and {args.base_model} has none.")
-        codec.eos = Mark(codec.end_tokens[0])
-        codec.eos.spellings = codec.end_tokens
+def load_tokenizer(model: Any) -> Any:
+    """Truncation is on the left, so that a text that is too long for a classifier keeps its response."""
+    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, truncation_side="left")
+    require(tokenizer.encode("a e", add_special_tokens=False), "it has no tokenizer. Save one in its folder.")
+    return tokenizer
+
+
+def load_codec(args: Args, model: Any) -> Codec:
+    """The start, end and truncate texts are looked up later, once the data has settled them."""
+    tokenizer = load_tokenizer(model)
+    codec = Codec(tokenizer, continuing=tokenizer)
+    if args.chat or "".join(map(tokenizer.decode, 2 * codec.encode("a a"))) != "a aa a":
+        from rlhf_tools.features.tokens import Continuation
+
+        continuing = Continuation(tokenizer)  # SentencePiece puts a space before a text, and takes it off again
+        codec.continuing = continuing
+        codec.chat = args.chat and continuing.chat(args.query_prefix, args.query_suffix, args.enable_thinking)
+    ends = [tokenizer.eos_token_id, model.generation_config.eos_token_id]
+    if codec.chat:
+        ends.insert(0, codec.chat.closing_token)
+    else:
+        codec.prefix = codec.encode(args.query_prefix)
+        codec.suffix = codec.encode(args.query_suffix, continues=True)
+    codec.end_tokens = [int(token) for token in np.hstack(ends) if token in range(len(tokenizer))]
+    codec.eos = codec.end_tokens if args.stop_at_eos else []
     return codec
+
+
+# --- Reading rows -----------------------------------------------------------------------------------------------------
+
+QUERY_FIELDS = ("query", "prompt", "post", "article", "text")
+OUR_FIELDS = re.compile(
+    r"(?i)\b(query|prompt|post|article|text|chosen|rejected|sample\d?|best|score|difference|split)\b"
+)
+DOUBTFUL_TEXT = re.compile(r"(?i)^\s*(\[\s*\{|$)|^(true|false|[012ab])$|[\ud800-\udfff]")
+LABELS_MIRROR = "https://huggingface.co/datasets/vwxyzjn/lm-human-preferences/resolve/main"
+CACHE = Path(HF_ASSETS_CACHE, "rlhf-reference")
+
+
+def download(url: str) -> str:
+    """OpenAI's labels never change, so they are fetched once. Any other file is fetched anew."""
+    import datasets
+
+    manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(force_download=OPENAI_LABELS not in url))
+    with suppress(Exception):
+        return manager.download(url)
+    return manager.download(url.replace(OPENAI_LABELS, LABELS_MIRROR))
+
+
+def parse_file(path: Path) -> list[Any]:
+    """The rows of JSON or JSON Lines, or the lines of a text that can be neither a table nor a book. Else none."""
+    text = path.read_text("utf-8-sig").strip()
+    lines = text.split("\n")
+    parse = json.JSONDecoder(parse_int=functools.cache(int)).decode  # shared numbers save 1 GB on TL;DR's labels
+    if text.startswith("["):
+        return parse(text)
+    if text.startswith("{"):
+        return list(map(parse, lines))
+    if path.suffix != ".txt" or re.search(r"[\0\t\x1b]|\n\s*\n", text) or OUR_FIELDS.search(lines[0]):
+        return []
+    return [{"query": line.strip()} for line in lines]
+
+
+def query_field(row: Row) -> str:
+    return next(filter(row.__contains__, QUERY_FIELDS), "query")
+
+
+def label_fields(row: Row) -> tuple[list[str], str]:
+    """The fields of a label's responses, and the field of its target."""
+    if "chosen" in row:
+        return ["chosen", "rejected"], "best"
+    names = sorted(filter(re.compile(r"sample\d?").fullmatch, row))
+    return names, min(row.keys() & {"best", "difference"}, default="score")
+
+
+def is_text(value: Any) -> bool:
+    """GPT-2's token ids, as in the original's labels, or text; but none that may be messages, or point at a column."""
+    return is_ids(value) or (isinstance(value, str) and not DOUBTFUL_TEXT.search(value))
+
+
+def is_plain(row: Any, labelled: bool) -> bool:
+    """Whether a row is in our own fields, and leaves no doubt about what they hold."""
+    if not isinstance(row, dict) or any(OUR_FIELDS.fullmatch(name) for name in row if not name.islower()):
+        return False
+    query = row.get(query_field(row))
+    if not labelled:
+        return is_text(query)
+    names, kind = label_fields(row)
+    responses = list(map(row.get, names))
+    has_target = "chosen" in row or re.fullmatch(r"None|-?[\d.]+", repr(row.get(kind, "")))
+    repeats_the_query = all(str(response).startswith(str(query)) for response in responses)
+    return bool(has_target) and all(map(is_text, [query, *responses])) and not repeats_the_query
+
+
+def source_rows(args: Args, source: str, labelled: bool) -> Sequence[Row]:
+    """Plain rows from a file, a URL or a Hub data set. The package turns all else into such rows."""
+    name, config, split, *_ = f"{source}::".split(":")
+    rows: Any = []
+    if re.fullmatch(r"\w[\w.-]*/[\w-]+", name) and not Path(name).exists():
+        import datasets
+
+        rows = datasets.load_dataset(name, config or None, split=split or "train")
+    else:
+        source = download(source) if name in ("http", "https") else source
+        with suppress(OSError, ValueError, RecursionError):
+            rows = parse_file(Path(source))
+    if rows and not (args.chat or args.encoding) and all(is_plain(row, labelled) for row in rows):
+        return rows
+    require(HAS_TOOLS, f"alone, this script reads only clean JSON, JSON Lines and lines of text. {INSTALL}")
+    from rlhf_tools.data.rows import read_rows
+
+    return read_rows(source, labelled, args.task, args.chat, args.encoding)
+
+
+def read_source(args: Args, name: str) -> tuple[Sequence[Row], str]:
+    """The rows of --labels or --queries, and a digest of what they say."""
+    source = getattr(args, name)
+    with blame(f"--{name} {source}"):
+        rows = source_rows(args, source, name == "labels") if source else []
+    return rows, getattr(rows, "_fingerprint", None) or digest(rows)
+
+
+def is_book(row: Row) -> bool:
+    return query_field(row) == "text" and len(row["text"]) > 20_000
+
+
+def split_books(args: Args, rows: Iterable[Row]) -> Iterator[Row]:
+    """With --start-text, a book gives windows that never overlap, as in the original. Otherwise, its paragraphs."""
+    width = 8 * args.query_length  # characters: room for the end of a sentence, and for a query after it
+    for row in rows:
+        if is_book(row):
+            book = re.sub(r"\s*\n\s*", "\n", row["text"])
+            parts = re.findall(f"(?s).{{1,{width}}}" if args.start_text else ".+", book)
+            yield from ({"query": part, "split": row.get("split")} for part in parts)
+        else:
+            yield row
+
+
+def at_most(count: int, items: Iterable[Item]) -> list[Item]:
+    """Drawn from all the items, and shuffled, because a file may be sorted. Every seed draws the same."""
+    generator = random.Random(0)
+    return heapq.nsmallest(count, items, key=lambda _: generator.random())
 
 
 # --- Queries and labels -----------------------------------------------------------------------------------------------
 
-Rows = Iterable[tuple[str, Row]]  # each with its place, for messages
-QUERY_FIELDS = ("query", "prompt", "post", "article", "text")
 OPENAI_PAD = 50259
-
-
-class Query(array):
-    origins: list[int]  # the hashes of the uncut texts that gave these tokens
-    whole_length = 0  # before it was cut
-    text: str | None = None  # with --chat, without the template
-    columns: Row = {}  # those that a function asks for
 
 
 @dataclass
 class Labels:
     trained: list[Label]
     held_out: list[Label]
-    skipped: Counter[str]  # by reason
+    skipped: int = 0
 
     def counts(self) -> dict[str, int]:
-        counts = {"trained": len(self.trained), "held_out": len(self.held_out), "skipped": self.skipped.total()}
+        counts = {"trained": len(self.trained), "held_out": len(self.held_out), "skipped": self.skipped}
         return {"read": sum(counts.values()), **counts}
 
 
-def data_version(args: Args) -> int:
-    return 1 if args.legacy_data else args.data_version  # below 3, a run reads its data as an earlier release did
+@dataclass
+class Data:
+    """What a run has made of --labels and --queries. It keeps this, so that it can resume without them."""
+
+    notes: Row  # the sources' digests, how many labels were read, and the lengths that were taken from the data
+    labels: list[Label]
+    queries: list[Query]
+
+    def save(self, path: Path) -> None:
+        with atomic(path) as partial, partial.open("wb") as file:
+            file.writelines(to_json(item, fallback=list) + b"\n" for item in (self.notes, *self.labels, *self.queries))
 
 
-def source_rows(args: Args, source: str, prose: bool = False) -> Rows:
-    """Of a Hub data set, or of UTF-8 JSON or `prose`, here or at a URL. An extra reads all else."""
-    (name, config, split, *_), is_here = f"{source}::".split(":"), os.path.exists(source.partition(":")[0])
-    with blame("cannot be fetched", remedy="The flag also takes a local file; --preset small needs none."):
-        if re.match("https?://", source):
-            source = files.download(source) if (files := extra("files")) else urllib.request.urlretrieve(source)[0]
-        elif re.fullmatch(r"\w[\w.-]*/(?!.*\.(jsonl?|[ct]sv|txt|parquet|gz)$)[\w.-]+", name) and not is_here:
-            import datasets
-
-            rows = datasets.load_dataset(name, config or None, split=split or "train", streaming=True)
-            return ((f"row {number}", row) for number, row in enumerate(rows, 1))
-    path, fault = Path(source).expanduser(), "it is neither JSON nor plain text in UTF-8"
-    try:
-        text = path.read_text("utf-8-sig")
-        if re.match(r"\s*[\[{]", text) and not args.encoding:
-            decode = json.JSONDecoder(parse_int=functools.cache(int)).decode  # shared numbers save 1 GB on TL;DR
-            rows = decode(text) if re.match(r"\s*\[", text) else map(decode, filter(str.strip, text.split("\n")))
-            return [(f"row {n}", row if isinstance(row, dict) else {"text": row}) for n, row in enumerate(rows, 1)]
-        has_header = re.match(rf"(?im).*\t|(.*[,;])? *({'|'.join(QUERY_FIELDS)}) *([,;]|$)", text)
-        if prose and path.suffix in ("", ".txt", ".md") and not (has_header or args.encoding or "\0" in text):
-            return [("the text", {"text": text})]
-    except (OSError, ValueError, RecursionError) as error:
-        fault = str(error)
-    return extra("files", f"{fault}. Any other form").read(path, prose, args.encoding, data_version(args))
+def load_data(path: Path) -> Data:
+    with path.open("rb") as file:
+        notes = json.loads(next(file))
+        items: list[Any] = list(map(TypeAdapter(Label | Query).validate_json, file))
+    labels = [item for item in items if isinstance(item, Label)]
+    return Data(notes, labels, items[len(labels) :])
 
 
-def passages(text: str) -> list[str]:
-    """The paragraphs of hard-wrapped text, otherwise its lines; without Project Gutenberg's licence or colour codes."""
-    before, *books = re.split(r"(?m)^\*\*\* ?START OF TH.*", re.sub(r"\x1b\[[\d;]*[mK]", "", text))
-    text = "\n\n".join(re.split(r"(?m)^\*\*\* ?END OF TH.*", book)[0] for book in books or [before])
-    blocks = [[line.strip() for line in paragraph.split("\n")] for paragraph in re.split(r"\n\s*\n", text.strip())]
-    breaks = [pair for block in blocks for pair in itertools.pairwise(block)]
-    mid_sentence = sum(len(above) > 30 and above[-1] not in ".?!" and below[:1].islower() for above, below in breaks)
-    is_wrapped = len(blocks) > 1 and mid_sentence > len(breaks) / 2
-    return [" ".join(block) for block in blocks] if is_wrapped else [line for block in blocks for line in block]
+def is_ids(value: Any) -> bool:
+    return isinstance(value, list) and set(map(type, value)) == {int}
 
 
-def split_books(args: Args, rows: Rows) -> Rows:
-    """A text file or a book gives its passages. With --start-text a book gives random windows, as in the original."""
-    if data_version(args) < 3:
-        rows = extra("old_runs", "--data-version").split_books(rows, vars(args), passages, rng)
-    width, windows = 8 * args.query_length, []  # characters: room for the end of a sentence, and for a query after it
-    for number, (where, row) in enumerate(rows):
-        text, is_file = str(row["text"]) if row.keys() & QUERY_FIELDS == {"text"} else "", where.endswith("the text")
-        parts = passages(text) if len(text) > 20_000 or is_file else []
-        is_book = len(text) > 20_000 and not (is_file and 2 * len(parts) >= len(re.findall("(?m)^.", text)))
-        if is_book and args.start_text is not None:
-            book, generator = "\n".join(parts), rng(0, "book", number)  # not the seed: runs share held-out queries
-            starts = range(int(generator.integers(width)), len(book), width)  # no overlap, so nothing leaks
-            windows += [(generator.random(), book[start : start + width]) for start in starts]
-            windows = sorted(windows)[: args.max_queries] if len(windows) > 2 * args.max_queries else windows
-        else:
-            yield from [(where, row | {"text": part}) for part in parts] or [(where, row)]
-    yield from (("a window", {"text": text}) for _, text in sorted(windows)[: args.max_queries])
-
-
-def own_rows(args: Args, codec: Codec, rows: Rows, digest: Any, labelled: bool) -> Rows:
-    """In our own field names. `digest` takes in what the file says, whatever the run then makes of it."""
-    layouts, how = extra("layouts"), (labelled, args.chat, data_version(args), user_functions(args))
-    entries = layouts.translated(rows, *how) if layouts else ((where, row, row) for where, row in rows)
-    for where, given, row in reading.encoded_ahead(entries, codec) if (reading := extra("reading")) else entries:
-        cells = sorted((name, str(value)) for name, value in given.items())
-        require(sum(len(text) for _, text in cells) <= 10**7, f"{where} is over the limit of 10,000,000 characters")
-        digest.update(ascii(cells).encode())
-        yield where, row
+def unpadded(ids: list[int]) -> list[int]:
+    return [token for token in ids if token != OPENAI_PAD]
 
 
 @functools.cache
-def gpt2_codec() -> Codec:
-    return Codec(transformers.AutoTokenizer.from_pretrained("openai-community/gpt2"))
+def gpt2_tokenizer() -> Any:
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
 
 
-def to_tokens(codec: Codec, value: Any, clean: Callable[[str], str] = str) -> list[int]:
-    """A field holds text, or GPT-2's token ids as in the original's labels."""
-    if isinstance(value, str | int | float | None):
-        text = "" if value is None else str(value)  # tokenizing the middle of a huge one would only take gigabytes
-        return codec.encode(clean(text if len(text) <= 300_000 else text[:150_000] + text[-150_000:]))
-    if not isinstance(value, list) or not all(type(x) is int and (0 <= x <= 50256 or x == OPENAI_PAD) for x in value):
-        raise UserError(f"{str(value)[:60]!r} is neither text nor a list of GPT-2 token ids")
-    tokens = [token for token in value if token != OPENAI_PAD]
-    return tokens if codec.is_gpt2 else codec.encode(gpt2_codec().decode(tokens))
+def as_text(value: Any) -> Any:
+    return gpt2_tokenizer().decode(unpadded(value)) if is_ids(value) else value
 
 
-def as_query(tokens: Tokens, whole: Tokens) -> Query:
-    query = Query("i", tokens)
-    query.origins = [int(hashlib.sha256(str(tuple(whole)).encode()).hexdigest()[:16], 16)]
-    query.whole_length = len(whole)
-    return query
+def place_of(text: Any) -> float:
+    """A number in [0, 1) that depends only on a text's words, so that twins, seeds and tokenizers all agree."""
+    return int(digest(unicodedata.normalize("NFKC", str(text)).casefold().split()), 16) / 2**64
 
 
-def make_query(args: Args, codec: Codec, value: Any, labelled: bool, sampled: Tokens = ()) -> Query:
-    """From a field of a file, or from the tokens that it was `sampled` with. It is empty if the field is of no use."""
-    is_old = data_version(args) == 1 and args.task == "cnndm"
-    clean = extra("old_runs", "--legacy-data").clean_article if is_old else functools.partial(clean_text, args.task)
-    if args.chat:
-        tokens, whole, details = extra("chat").fit(codec, value, sampled, clean, vars(args))
-    else:
-        whole = list(sampled) if sampled and codec.decode(sampled) == value else to_tokens(codec, value, clean)
-        tokens, details = fit_query(whole, args.query_length, codec.start, codec.end, labelled), {}
-    query = as_query(tokens, whole if data_version(args) > 1 else tokens)
-    vars(query).update(details)
-    return query
+def is_named_held_out(row: Row) -> bool:
+    return bool(re.match("(?i)test|val|dev|eval|held", str(row.get("split"))))
 
 
-def make_response(args: Args, codec: Codec, value: Any, continues: bool) -> list[int]:
+def split(args: Args, rows: Sequence[Row]) -> list[bool]:
+    """Which rows are held out: those that the data names, or else those with a low place. Never all, and never none."""
+    named = list(map(is_named_held_out, rows))
+    if len(set(named)) == 2:
+        return named
+    places = [place_of(as_text(row[query_field(row)] or row.get("sample"))) for row in rows]
+    limits = sorted(set(places))[1:] or [0]  # any of these leaves a row on each side
+    limit = args.held_out_fraction and min(max(args.held_out_fraction, limits[0]), limits[-1])
+    return [place < limit for place in places]
+
+
+def keep_twins_together(queries: list[Query]) -> None:
+    """Queries that read alike, if only once they are cut, take the side of the first, or of one named as held out."""
+    sides: dict[float, bool] = {}
+    for query in sorted(queries, key=lambda query: not is_named_held_out(query.columns)):
+        query.held_out = sides.setdefault(place_of(query.text), query.held_out)
+
+
+def make_query(args: Args, codec: Codec, row: Row, held_out: bool, labelled: bool = False) -> Query:
+    """It has no tokens if the row is of no use."""
+    columns = dict(row)
+    value = columns.pop(query_field(row)) or ""
+    if codec.chat:
+        return Query(*codec.chat.fit(as_text(value), args.query_length), columns, held_out)
+    whole = unpadded(value) if is_ids(value) and codec.is_gpt2 else codec.encode(clean_text(args.task, as_text(value)))
+    tokens = fit_query(whole, args.query_length, codec.start, codec.end, labelled)
+    while codec.decode(tokens[-4:]).endswith("\ufffd"):  # the cut fell inside a character
+        tokens.pop()
+    return Query(tokens, codec.decode(tokens), tokens != whole, None, columns, held_out)
+
+
+def make_response(codec: Codec, query: Any, value: Any) -> list[int]:
     """With --stop-at-eos it ends as a sampled one does, because that is where the reward model is read."""
-    tokens = to_tokens(codec, value)
-    if args.chat or (continues and codec.marks_text_start):
-        text = value[:150_000] if isinstance(value, str) else codec.decode(tokens)
-        tokens = codec.encode_continuation(extra("chat").answer(codec, text, vars(args)) if args.chat else text)
-    is_open = tokens and codec.eos is not None and tokens[-1] not in spellings(codec.eos)
-    return tokens + spellings(codec.eos)[:1] if is_open else tokens
+    if is_ids(value) and codec.is_gpt2:
+        return unpadded(value)
+    text = as_text(value)
+    if codec.chat:
+        text = codec.chat.answer(text)
+    elif re.match(r"\S[^\W\u2e80-\uffff]", str(query)[-1:] + text[:1]):  # two words would touch
+        text = " " + text
+    return [*codec.encode(text, continues=bool(query)), *codec.eos[:1]] if text else []
 
 
-def parse_label(args: Args, codec: Codec, row: Row, cut: Counter[str]) -> Label | str:
-    """A label, or the reason to skip the row. `cut` counts what was too long, and keeps the greatest lengths."""
-    kind, names = "best", [f"sample{i}" for i in range(len(row)) if f"sample{i}" in row]
-    if "chosen" in row and "rejected" in row:
-        names, row = ["chosen", "rejected"], row | {"best": 0}
-    elif "best" not in row or len(names) < 2:
-        kind, names = ("difference", names) if len(names) == 2 else ("score", ["sample" if "sample" in row else "text"])
-    prompt = next((name for name in QUERY_FIELDS if row.get(name) is not None and name not in names), "")
-    value, texts = row.get(prompt, ""), [row.get(name) for name in names]
-    columns = {name: row[name] for name in row if name not in (prompt, kind, *names, "sampled_tokens", "query_hash")}
-    # Perhaps the prompt has another name, the responses repeat it, or they are "A" and "B" and point at other columns.
-    is_known = row.keys() >= {kind, *names} and (prompt or (kind == "score" and str not in map(type, columns.values())))
-    echo = all(isinstance(text, str) and text.startswith(str(value or None)) for text in texts)
-    if not is_known or echo or all(any(key.lower().endswith(f"{x or None}".lower()) for key in columns) for x in texts):
-        extra("layouts", f"a row with the fields {list(row)[:10]}, in another layout than ours,")
-    if row[kind] is None or not str(row[kind]).strip():
-        return "without a winner or score"
-    require(math.isfinite(target := float(row[kind])), f"{kind} is {target}")
-    require(kind != "best" or target in range(len(names)), f"best is {target:g}. If it counts from 1, subtract 1")
-
-    no_prompt = kind == "score" and not str(value).strip() and data_version(args) > 1
-    sampled, *responses = row.get("sampled_tokens") or [[]]  # our labels.jsonl has them, as text can be ambiguous
-    if list(map(codec.response_text, responses)) != texts:
-        sampled, responses = [], [make_response(args, codec, text, continues=not no_prompt) for text in texts]
-    query = as_query([], responses[0]) if no_prompt else make_query(args, codec, value, True, sampled)
-    query.origins = [int(row["query_hash"], 16)] if row.get("query_hash") else query.origins
-    if not (query or no_prompt) or not all(responses):
-        return "empty query or response"
-    room = args.response_length + args.query_length * no_prompt  # such a text stands for a query and its response
-    cut.update(queries=0 < len(query) < query.whole_length, responses=sum(len(x) > room for x in responses))
-    cut |= Counter({"longest query": query.whole_length, "longest response": max(map(len, responses))})
-    kept: list[Tokens] = [array("i", response[:room]) for response in responses]  # a ninth of a list's memory
-    if len(kept) > 1 and all(response == kept[0] for response in kept):
-        return "responses equal within --response-length"
-    return Label(kind, query, kept, target, columns)
+def response_tokens(codec: Codec, row: Row) -> list[list[int]]:
+    """A run's labels.jsonl also has the tokens that were sampled, which text alone can leave open."""
+    values = list(map(row.get, label_fields(row)[0]))
+    sampled = row.get("sampled_tokens", [])[-len(values) :]
+    if list(map(codec.response_text, sampled)) == values:
+        return sampled
+    return [make_response(codec, row[query_field(row)], value) for value in values]
 
 
-def names_of(query: Tokens) -> list[Any]:
-    """Its tokens and its origins. Two queries that share one of these are the same, however each was cut."""
-    origins = getattr(query, "origins", None) or as_query(query, query).origins
-    return [tuple(query) or origins[0], *origins]
+def parse_label(args: Args, codec: Codec, row: Row, held_out: bool) -> Label | None:
+    """None for a row that says nothing: it has no answer, a text is empty, or its responses are the same."""
+    names, kind = label_fields(row)
+    target = 0 if "chosen" in row else row[kind]
+    rest = {name: row[name] for name in row if name not in (*names, kind, "sampled_tokens")}
+    query = make_query(args, codec, rest, held_out, labelled=True)
+    responses: list[Tokens] = [tokens[: args.response_length] for tokens in response_tokens(codec, row)]
+    is_comparable = kind == "score" or (query.tokens and responses.count(responses[0]) < len(responses))
+    if target is None or not all(responses) or not is_comparable:
+        return None
+    require(kind != "best" or target in range(len(names)), f"a label's best is {target}, but it must count from 0.")
+    return Label(kind, query, responses, float(target))
 
 
-def held_out_queries(args: Args, queries: Iterable[Tokens], labels: Labels | None = None) -> set[Any]:
-    """By a hash of the uncut text, so that every stage, seed and length agrees; or on its label's side. Never all."""
-    groups = [(True, labels.held_out), (False, labels.trained)] if labels and data_version(args) > 1 else []
-    sides = {name: side for side, group in groups for label in group for name in names_of(label.query)}
-    origins: dict[Any, list[int]] = {}
-    for key, *hashes in map(names_of, queries):
-        origins.setdefault(key, []).extend(hashes)
-    given = {key: [sides[name] for name in (key, *origins[key]) if name in sides] for key in origins}
-    held_out = {key for key in origins if all(given[key] or [origins[key][0] < args.held_out_fraction * 2**64])}
-    return set() if len(held_out) == len(origins) else held_out
+def parse_labels(args: Args, codec: Codec, rows: Sequence[Row], held_out: Iterable[bool]) -> list[Label]:
+    labels = list(filter(None, map(functools.partial(parse_label, args, codec), rows, held_out)))
+    kinds = {(label.kind, len(label.responses)) for label in labels}
+    require(len(kinds) < 2, "the labels differ in their kind, or in their number of responses.")
+    return labels
 
 
-def read_labels(args: Args, codec: Codec, rows: Rows, held_out: Any = None, digest: Any = None) -> Labels:
-    """`held_out` has the names of the held-out queries, where they have been chosen already."""
-    labels, skipped, cut = list[Label](), Counter[str](), Counter[str]()
-    for where, row in own_rows(args, codec, rows, digest or hashlib.sha256(), labelled=True):
-        with blame(where):
-            if isinstance(label := parse_label(args, codec, row, cut), str):
-                skipped[label] += 1
-                continue
-            labels.append(label)
-            is_alike = (label.kind, len(label.responses)) == (labels[0].kind, len(labels[0].responses))
-            require(is_alike, "its label type or number of samples differs from the first row's")
-    if advice := extra("advice"):
-        advice.on_labels(vars(args), codec, labels, skipped, cut)
-    require(labels, f"none of {skipped.total()} labels is usable: {dict(skipped)}")
-    if held_out is None or not any(held_out.isdisjoint(names_of(label.query)) for label in labels):
-        held_out = held_out_queries(args, (label.query for label in labels))
-    trained = [label for label in labels if held_out.isdisjoint(names_of(label.query))]
-    skipped += Counter({"beyond --num-labels": len(trained) - args.num_labels})
-    result = Labels(trained[: args.num_labels], [x for x in labels if held_out & {*names_of(x.query)}], skipped)
-    report = "Labels: {read} read, {trained} to train on, {held_out} held out by query, {skipped} skipped"
-    say(report.format(**result.counts()) + "".join(f"; {count} {reason}" for reason, count in skipped.items()) + ".")
-    say(f"Cut to --query-length: {cut['queries']} queries. Cut to --response-length: {cut['responses']} responses.")
+def sorted_labels(args: Args, labels: list[Label], read: int) -> Labels:
+    """By side, and within --num-labels."""
+    trained = at_most(args.num_labels, [label for label in labels if not label.query.held_out])
+    held_out = [label for label in labels if label.query.held_out]
+    result = Labels(trained, held_out, read - len(trained + held_out))
+    report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} skipped as empty, undecided"
+    say(report.format(**result.counts()) + " or beyond --num-labels.")
     return result
 
 
-def read_queries(args: Args, codec: Codec, source: str, digest: Any = None) -> list[Tokens]:
-    rows = split_books(args, source_rows(args, source, prose=True))
-    if reading := extra("reading"):
-        rows = reading.cached_windows(rows, source, vars(args))
-    wanted = [name for f in user_functions(args).values() for name in list(inspect.signature(f).parameters)[2:]]
-    lengths, queries = [], dict[Any, Query]()
-    for where, row in own_rows(args, codec, rows, digest or hashlib.sha256(), labelled=False):
-        with blame(where):
-            query = make_query(args, codec, next((row[name] for name in QUERY_FIELDS if row.get(name)), ""), False)
-        query.columns = {name: row[name] for name in wanted if name in row}
-        lengths.append((len(query), query.whole_length))
-        if query and (kept := queries.setdefault((query.tobytes(), repr(query.columns)), query)) is not query:
-            kept.origins += query.origins
-        if len(queries) == args.max_queries:
-            break
-    unusable, cut = sum(length == 0 for length, _ in lengths), sum(0 < length < whole for length, whole in lengths)
-    report = f"{len(lengths)} read, {cut} cut, {len(lengths) - unusable - len(queries)} repeats and {unusable} skipped"
-    require(queries, f"no usable query: {report} as empty, or without --start-text, --end-text or a field `query`")
-    say(f"Queries: {len(queries)} kept; {report} as empty or without --start-text or --end-text.")
-    if advice := extra("advice"):
-        advice.on_queries(vars(args), codec, list(queries.values()), lengths)
-    return list(queries.values())
+def parse_queries(args: Args, codec: Codec, rows: Iterable[Row]) -> list[Query]:
+    """At most --max-queries, without repeats and empty ones."""
+    drawn = at_most(args.max_queries, split_books(args, rows))
+    drawn = list({digest(row): row for row in drawn}.values())
+    queries = map(functools.partial(make_query, args, codec), progress(drawn, "Queries"), split(args, drawn))
+    return [query for query in queries if query.tokens]
+
+
+def choose(args: Args, reason: str, **settings: Any) -> None:
+    """Set those of the settings that the user has left open, and say what that changes. The first choice stands."""
+    for name, value in settings.items():
+        if name in args.open_settings and value != getattr(args, name):
+            say(f"Using --{name.replace('_', '-')} {value!r}, {reason}.")
+            setattr(args, name, value)
+    args.open_settings -= set(settings)
+
+
+def prepare_data(args: Args, codec: Codec, context: int, labels: Sequence[Row], queries: Iterable[Row]) -> Data:
+    """Tokenize and split. A length that is still open becomes that of the longest text, if the context allows."""
+    if labels and "response_length" in args.open_settings:
+        longest = max(len(tokens) for row in labels for tokens in response_tokens(codec, row))
+        choose(args, "for the longest response", response_length=min(longest, context * 3 // 4))
+    widest = copy.copy(args)
+    if "query_length" in args.open_settings:
+        widest.query_length = min(context - args.response_length, TASK_QUERY_LIMIT)
+    parsed = parse_labels(widest, codec, labels, split(args, labels))
+    labelled = [label.query for label in parsed if label.query.tokens]
+    unlabelled = parse_queries(widest, codec, queries)
+    require(unlabelled or not queries, "every query is empty, or lacks --start-text or --end-text.")
+    keep_twins_together(labelled + unlabelled)
+    longest = max((len(query.tokens) for query in labelled + unlabelled), default=args.query_length)
+    notes = {"query_length": longest, "response_length": args.response_length}
+    return Data(notes, parsed, unlabelled or list({query.text: query for query in labelled}.values()))
+
+
+def find_marks(args: Args, codec: Codec) -> None:
+    codec.start, codec.end, codec.truncate = map(codec.spellings, (args.start_text, args.end_text, args.truncate_text))
+
+
+def read_data(args: Args, codec: Codec, context: int) -> tuple[Row, Data]:
+    """The settings as the data leaves them, and the data; from a cache, if nothing that it depends on has changed."""
+    # A preset's lengths, marks and caps were made for its own data. OpenAI's labels and any book count as that.
+    labels, labels_digest = read_source(args, "labels")
+    if labels and args.preset == "paper" and is_ids(labels[0].get("query")):
+        args.open_settings -= {"response_length", "truncate_text"}
+    elif labels:
+        choose(args, "as the labels are your own", queries=None, num_labels=10**12, truncate_text=None)
+    queries, queries_digest = read_source(args, "queries")
+    if not queries or not ("queries" in args.open_settings or is_book(queries[0])):
+        choose(args, "as the queries are no books", start_text=None, end_text=None, truncate_text=None)
+    else:
+        args.open_settings -= {"query_length"}
+    find_marks(args, codec)
+
+    code = list(map(inspect.getsource, filter(inspect.isfunction, globals().values())))
+    settings = list(map(vars(args).get, DATA_SETTINGS.split())), sorted(args.open_settings), context
+    tokenizer = codec.tokenizer.backend_tokenizer.to_str(), codec.tokenizer.chat_template, codec.end_tokens
+    path = CACHE / f"{digest(labels_digest, queries_digest, code, settings, tokenizer)}.jsonl"
+    if not path.exists():
+        prepare_data(args, codec, context, labels, queries).save(path)
+    data = load_data(path)
+    choose(args, "for the longest text", **data.notes)
+    data.notes = {"labels": labels_digest, "queries": queries_digest, "labels_read": len(labels)}
+    return vars(args), data
 
 
 # --- Models -----------------------------------------------------------------------------------------------------------
 
 
-def mixed_precision() -> str:
-    return os.environ.get("ACCELERATE_MIXED_PRECISION", "no")  # set by the launcher's --mixed_precision
-
-
-def autocast(enabled: bool = True, device: str = "") -> torch.autocast:
-    dtype = torch.float16 if mixed_precision() == "fp16" else torch.bfloat16
-    return torch.autocast(device or PartialState().device.type, dtype, enabled=enabled and mixed_precision() != "no")
-
-
-@contextmanager
-def true_fp32(device: torch.device) -> Iterator[None]:
-    with autocast(False, device.type), ExitStack() as undo:
-        undo.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
-        torch.set_float32_matmul_precision("highest")  # no TF32
-        yield
-
-
 class Fp32Linear(nn.Linear):
+    """For every head: GPT-2's logits are near -100, where bf16 has steps of 0.5, and TF32 of 0.06."""
+
     def forward(self, inputs: Tensor) -> Tensor:
-        with true_fp32(inputs.device):  # for every head: GPT-2's logits are near -100, where bf16 has steps of 0.5
-            return super().forward(inputs.to(self.weight.dtype))
-
-
-def home_of(name: str, file: str = "config.json") -> str:
-    is_adapter = transformers.utils.find_adapter_config_file(name)  # then the file may be that of its base model
-    return extra("adapters", "a peft adapter").home_of(name, file) if is_adapter else name
-
-
-def load_tokenizer(name: str) -> Any:
-    loaded = transformers.AutoTokenizer.from_pretrained(home_of(name, "tokenizer_config.json"), trust_remote_code=False)
-    loaded.truncation_side = "left"  # a text that is too long for a classifier keeps its response
-    require(len(loaded) > len(loaded.all_special_ids) + 1, "it has no tokenizer. Save one with its save_pretrained")
-    return loaded
-
-
-def classifier_class(config: Any) -> Any:
-    known = transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING.get(type(config), None)
-    return known or extra("families", f"a reward model of the family {config.model_type}").classifier_class(config)
+        precision = torch.get_float32_matmul_precision()
+        torch.set_float32_matmul_precision("highest")
+        with torch.autocast(inputs.device.type, enabled=False):
+            outputs = super().forward(inputs.float())
+        torch.set_float32_matmul_precision(precision)
+        return outputs
 
 
 def load_pretrained(auto_class: Any, name: str) -> Any:
-    """In fp32, without dropout, pickles or remote code, with no weight left at random and any adapter merged in."""
-    config = transformers.AutoConfig.from_pretrained(home_of(name), trust_remote_code=False)
-    kind = classifier_class(config) if auto_class is transformers.AutoModelForSequenceClassification else auto_class
-    is_adapter = transformers.utils.find_adapter_config_file(name)
-    load = functools.partial(extra("adapters").load_merged, kind) if is_adapter else kind.from_pretrained
+    """In fp32, without dropout, pickles or remote code, and with no weight left at random."""
     options = dict(dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True)
-    with patch_environment(DISABLE_SAFETENSORS_CONVERSION="true"):  # which opens a pull request
-        model, info = load(name, config=config, **options)
-    require(not info["missing_keys"], f"it has no weights for {min(info['missing_keys'], default='')}")
-    if type(layer := model.get_output_embeddings()) is nn.Linear:
-        head = Fp32Linear(layer.in_features, layer.out_features, device="meta")
-        head.weight, head.bias = layer.weight, layer.bias
-        model.set_output_embeddings(head)
-    model.to(PartialState().device).eval()
-    return layers.sped_up(model) if (layers := extra("layers")) else model
+    load = auto_class.from_pretrained
+    if (
+        find_adapter_config_file(name)
+        or type(AutoConfig.from_pretrained(name, trust_remote_code=False)) not in auto_class._model_mapping
+    ):
+        from rlhf_tools.features.loading import unusual_loader
+
+        load = unusual_loader(auto_class)
+    model, info = load(name, **options)
+    require(not info["missing_keys"], f"it has no weights for {info['missing_keys']}.")
+    if type(model.get_output_embeddings()) is nn.Linear:
+        model.get_output_embeddings().__class__ = Fp32Linear
+    model.get_input_embeddings().padding_idx = None  # the pad id is often end-of-text, which must be trained
+    model.to(device()).eval()
+    if HAS_TOOLS:
+        from rlhf_tools.speed.models import speed_up
+
+        speed_up(model)  # beneath the model's forward; it changes nothing but rounding
+    return model
 
 
 def clone(model: Any) -> Any:
-    """A copy whose frozen weights use the original's memory. A plain deep copy would first duplicate them."""
+    """A copy whose frozen weights use the original's memory."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
 
 
-def fingerprint(model: nn.Module) -> list[tuple[int, float]]:
-    return [(int(x.data.view(torch.int32).sum(dtype=torch.int32)), x.data.sum().item()) for x in model.parameters()]
+def context_of(model: Any) -> int:
+    """The most tokens that it can read."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", 10**6)
 
 
-def call_plainly(model: Any, tokens: Tensor, new: int | None = None, **options: Any) -> Any:
-    """The model's own forward pass: on all tokens, or with a cache on the `new` last. It gets the options it names."""
-    model = model.get_base_model() if hasattr(model, "get_base_model") else model  # a PeftModel's, adapters and all
-    real, start = tokens != PAD, -(new or 0)
-    options = {"position_ids": (real.cumsum(1) - 1).clamp(min=0)[:, start:], "use_cache": False} | options
-    accepted = {name: options[name] for name in options.keys() & inspect.signature(model.forward).parameters}
-    with autocast(device=tokens.device.type):
-        return model(input_ids=tokens[:, start:].clamp(min=0), attention_mask=real.long(), **accepted)
+def call(model: Any, tokens: Tensor, new: int = 0, **options: Any) -> Any:
+    """The model's own forward pass on padded rows: on all tokens, or with a cache on the `new` last."""
+    real = (tokens != PAD).long()
+    positions = (real.cumsum(1) - 1).clamp(min=0)
+    with accelerator().autocast():
+        return model(tokens[:, -new:].clamp(min=0), attention_mask=real, position_ids=positions[:, -new:], **options)
 
 
 class Body(nn.Module):
-    """A transformer without its output layer. --trainable-layers freezes all but its top blocks."""
+    """A transformer without its output layer."""
 
-    def __init__(self, model: Any, trainable_layers: int | None, length: int | None = None) -> None:
+    def __init__(self, model: Any) -> None:
         super().__init__()
-        self.model, config = model.eval(), model.config.get_text_config()
-        limit, count = getattr(config, "max_position_embeddings", math.inf), getattr(config, "num_hidden_layers", 0)
-        require((length or 0) <= limit, f"--query-length and --response-length exceed its {limit} positions")
-        blocks = next((x for x in model.modules() if isinstance(x, nn.ModuleList) and len(x) == count), nn.ModuleList())
-        require((trainable_layers or 0) <= len(blocks), f"--trainable-layers exceeds its {len(blocks)} blocks")
-        self.top_blocks = nn.ModuleList(list(blocks)[-(trainable_layers or 0) :])
-        for weight in set(model.parameters()) - set(self.top_blocks.parameters()) if trainable_layers else ():
-            weight.requires_grad_(False)
-        model.get_input_embeddings().padding_idx = None  # the pad id is often end-of-text, which must be trained
-        self.width: int = model(input_ids=pad([[1]]).to(model.device)).last_hidden_state.shape[-1]
-        shortcuts = extra("shortcuts")
-        self.shortcuts = shortcuts and shortcuts.install(model, blocks, len(blocks) - len(self.top_blocks))
+        self.model = model
+        self.width: int = self(pad([[1]])).shape[-1]
 
-    def forward(self, tokens: Tensor, last: int, trunk: Tensor | None = None) -> Tensor:
-        with self.shortcuts.reusing(trunk, last) if self.shortcuts else nullcontext():
-            return call_plainly(self.model, tokens).last_hidden_state[:, -last:].float()  # (B, last, H)
-
-    def last_states(self, tokens: Tensor, count: int, length: int, trunk: Tensor | None = None) -> Tensor:
-        """(B, N, H) the state at each response's last token. A row is a query, then `count` responses of `length`."""
-        queries, responses = tokens[:, : -count * length], tokens[:, -count * length :].reshape(-1, length)
-        hidden = self(torch.cat([queries.repeat_interleave(count, 0), responses], 1), length, trunk)
-        return hidden[range(len(hidden)), (responses != PAD).sum(1) - 1].unflatten(0, (-1, count))
+    def forward(self, tokens: Tensor) -> Tensor:
+        return call(self.model, tokens, use_cache=False).last_hidden_state  # (B, T, H)
 
 
 class LanguageModel(nn.Module):
-    def __init__(self, model: Any, trainable_layers: int | None, temperature: float, length: int | None = None) -> None:
+    def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
-        self.model, self.body, self.temperature = model, Body(model.base_model, trainable_layers, length), temperature
-        self.as_loaded = fingerprint(model)
-        for weight in set(model.parameters()) - set(self.body.parameters()) if trainable_layers else ():
-            weight.requires_grad_(False)
+        self.model = model
+        self.body = Body(model.base_model)
+        self.temperature = temperature
         keywords = inspect.signature(model.forward).parameters  # the cache's differs among families and versions
-        self.cache_name = next((name for name in ("cache", "past_key_values", "cache_params") if name in keywords), "")
-        # Refuse a model that we would get wrong, and do without a cache that gives other outputs.
-        tokens = pad([[1, 5, 2, 7, 3, 9, 4], [1, 5, 2, 7]], left=True).to(model.device)
-        with torch.no_grad(), patch_environment(ACCELERATE_MIXED_PRECISION="no"), true_fp32(model.device):
-            truth, works = self.predict(tokens[:1], 4)[1][0, 0], False  # the state after the fourth token
-            error = self.predict(tokens, 1)[1][1, 0].dist(truth) / truth.norm()
-            require(error < 5e-3, "its output for a token depends on padding or on later tokens")
-            with suppress(Exception):
-                (cache := self.predict(tokens[:, :-1], 1, cache=None)[2]).reorder_cache(tokens.new_tensor([1]))
-                works = self.predict(tokens[1:], 1, cache=cache)[1][0, 0].dist(truth) / truth.norm() < 1e-3
-        self.cache_name = self.cache_name if works else ""
+        self.cache_name = min(keywords.keys() & {"cache", "cache_params", "past_key_values"}, default="cache")
 
-    def predict(self, tokens: Tensor, last: int, temperature: float | None = None, **cached: Any) -> tuple[Any, ...]:
-        """What follows each of the `last` tokens: (B, last, V) log-probabilities, the states behind them, the cache."""
-        options = {"use_cache": bool(cached and self.cache_name), self.cache_name: (cache := cached.get("cache"))}
-        states: list[Tensor] = []
-        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.append(inputs[0])):
-            output = call_plainly(self.model, tokens, None if cache is None else last, logits_to_keep=last, **options)
-        logits = output.logits[:, output.logits.shape[1] - last :].float() / (temperature or self.temperature)
-        return logits.log_softmax(-1), states[0][:, -last:].float(), output.get(self.cache_name)
-
-    def forward(
-        self, tokens: Tensor, length: int, trunk: Tensor | None = None, temperature: float | None = None
-    ) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, tokens: Tensor, length: int, temperature: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For the last `length` tokens: their log-probabilities, the distributions, and the states behind them."""
-        with self.body.shortcuts.reusing(trunk, length, predicting=True) if self.body.shortcuts else nullcontext():
-            distributions, hidden, _ = self.predict(tokens[:, :-1], length, temperature=temperature)
-        logprobs = distributions.gather(2, tokens[:, -length:, None].clamp(min=0))[..., 0]
-        return logprobs.masked_fill(tokens[:, -length:] == PAD, 0), distributions, hidden
+        states: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: states.extend(inputs)):
+            logits = call(self.model, tokens[:, :-1], logits_to_keep=length, use_cache=False).logits[:, -length:]
+        distributions = (logits / (temperature or self.temperature)).log_softmax(-1)  # (B, R, V)
+        responses = tokens[:, -length:]
+        logprobs = distributions.gather(2, responses.clamp(min=0)[..., None])[..., 0]
+        return logprobs * (responses != PAD), distributions, states[0][:, -length:]
+
+    def predict(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
+        """(B, V) log-probabilities of the next token, and the cache for the call after this one."""
+        output = call(
+            self.model, tokens, cache is not None, logits_to_keep=1, use_cache=True, **{self.cache_name: cache}
+        )
+        return (output.logits[:, -1] / self.temperature).log_softmax(-1), output.get(self.cache_name)
 
 
-def micro_batches(
-    tokens: Tensor, size: int, trunk: Tensor | None = None, among: Tensor | None = None, trim: bool = True
-) -> Iterator[tuple[Tensor, Tensor, Tensor | None]]:
-    """This process's rows, their tokens and their trunk, grouped by length so that little is padding."""
-    rows = torch.arange(len(tokens), device=tokens.device)[PartialState().process_index :: PartialState().num_processes]
-    rows = rows if among is None else rows[torch.isin(rows, among)]
+@torch.no_grad()
+def check_outputs(model: LanguageModel) -> None:
+    """Some families let padding or later tokens into their state, which would make every figure wrong in silence."""
+    truth = model(pad([[1, 5, 2, 7, 3]]), 2)[1][:, 0]  # after the third token
+    _, cache = model.predict(pad([[PAD, PAD, 1, 5]]))
+    sampled, _ = model.predict(pad([[PAD, PAD, 1, 5, 2]]), cache)
+    tolerance = 0.1 if accelerator().native_amp else 0.005
+    require(
+        (sampled - truth).std() <= tolerance * truth.std(), "its output depends on padding, later tokens or a cache."
+    )
+
+
+def make_trainable(args: Args, model: Any) -> None:
+    """All of it, or its top blocks, or adapters on those."""
+    if args.trainable_layers:
+        depth = model.config.get_text_config().num_hidden_layers
+        blocks = next(part for part in model.modules() if isinstance(part, nn.ModuleList) and len(part) == depth)
+        model.requires_grad_(False)
+        blocks[-args.trainable_layers :].requires_grad_(True)
+    if args.lora_rank:
+        from rlhf_tools.features.adapters import add_lora
+
+        add_lora(model, args.lora_rank, args.lora_alpha, args.seed)
+
+
+def load_language_model(args: Args, name: str) -> LanguageModel:
+    with blame(f"cannot use the model {name}", Exception):
+        model = load_pretrained(AutoModelForCausalLM, name)
+        make_trainable(args, model)
+        language_model = LanguageModel(model, args.temperature)
+        check_outputs(language_model)
+    return language_model
+
+
+def micro_batches(tokens: Tensor, size: int, among: Tensor | None = None) -> Iterator[tuple[Tensor, Tensor]]:
+    """This process's rows and their tokens, grouped by length so that little is padding."""
+    rows = torch.arange(len(tokens), device=device()) if among is None else among.sort().values
+    rows = rows[accelerator().process_index :: accelerator().num_processes]
     padding, order = (tokens[rows] != PAD).int().argmax(1).sort(stable=True)
-    for group, skip in zip(rows[order].split(size), (padding[::size] * trim).tolist(), strict=False):
-        yield group, tokens[group, skip:], None if trunk is None else trunk[group, skip:]
+    for group, skip in zip(rows[order].split(size), padding[::size].tolist(), strict=False):
+        yield group, tokens[group, skip:]
 
 
 # --- Sampling ---------------------------------------------------------------------------------------------------------
 
 
-def draw(seed: int, purpose: str, episodes: range, pool: Sequence[Tokens], length: int) -> tuple[list[Tokens], Tensor]:
+def draw(seed: int, purpose: str, episodes: range, pool: Sequence[Query], length: int) -> tuple[list[Query], Tensor]:
     """Each episode's query, and two uniform numbers in (0, 1] for each of its tokens."""
     generators = [rng(seed, purpose, episode) for episode in episodes]
-    queries = [pool[int(generator.integers(len(pool)))] for generator in generators]
+    queries = [pool[generator.integers(len(pool))] for generator in generators]
     uniforms = np.stack([1 - generator.random((length, 2), np.float32) for generator in generators])
-    return queries, torch.from_numpy(uniforms).to(PartialState().device)  # (B, R, 2)
+    return queries, torch.tensor(uniforms, device=device())  # (B, R, 2)
 
 
-def draw_batch(args: Args, pool: Sequence[Tokens], update: int, group_size: int = 1) -> tuple[list[Tokens], Tensor]:
+def draw_batch(args: Args, pool: Sequence[Query], update: int, group_size: int = 1) -> tuple[list[Query], Tensor]:
     """The draws of one update. Each `group_size` episodes in a row share a query."""
     episodes = range(update * args.batch_size, (update + 1) * args.batch_size)
     queries, uniforms = draw(args.seed, "episode", episodes, pool, args.response_length)
@@ -1406,316 +1594,228 @@ def draw_batch(args: Args, pool: Sequence[Tokens], update: int, group_size: int 
 
 def pick(probs: Tensor, uniforms: Tensor) -> Tensor:
     """Draw a group of 256 tokens, then a token in it. In one CDF over all V, rounding would often change the draw."""
-    groups = F.pad(probs, (0, -probs.shape[1] % 256)).view(len(probs), -1, 256)
+    groups = F.pad(probs, (0, -probs.shape[1] % 256)).unflatten(1, (-1, 256))
     cdf = groups.sum(-1).cumsum(-1)
     group = (cdf < uniforms[:, :1] * cdf[:, -1:]).sum(-1)
-    cdf = groups[range(len(groups)), group].cumsum(-1)
+    cdf = groups.take_along_dim(group[:, None, None], 1)[:, 0].cumsum(-1)
     return 256 * group + (cdf < uniforms[:, 1:] * cdf[:, -1:]).sum(-1)
+
+
+def decode_step(args: Args, model: LanguageModel, tokens: Tensor, cache: Any, uniforms: Tensor) -> tuple[Tensor, Any]:
+    """(B,) the next token of each row, and the cache."""
+    logprobs, cache = model.predict(tokens, cache)
+    return next_token(sampling_logprobs(args, logprobs), uniforms), cache
 
 
 @torch.no_grad()
 def sample(
-    args: Args, codec: Codec, model: LanguageModel, queries: Sequence[Tokens], uniforms: Tensor, compiled: bool = False
+    args: Args, codec: Codec, model: LanguageModel, queries: Sequence[Query], uniforms: Tensor, compile: bool = False
 ) -> Episodes:
     """A response to each query, of as many tokens as `uniforms` has, or with --stop-at-eos up to its end."""
-    (count, length, _), shortcuts = uniforms.shape, model.body.shortcuts
-    prompts = pad([[*codec.prefix, *query, *codec.suffix] for query in queries], left=True)  # (B, P)
-    responses, logprobs = prompts.new_zeros(count, length), uniforms.new_zeros(count, length)
-    hidden = uniforms.new_zeros(count, length, model.body.width)
-    trunk = shortcuts and shortcuts.empty_trunk(count, prompts.shape[1] + length)
-    longest = len(codec.prefix) + args.query_length + len(codec.suffix) + length
-    with autocast(), extra("compiling", "--compile").decoding(model.body.model, longest) if compiled else nullcontext():
-        for rows, tokens, _ in micro_batches(prompts, 8 * args.rows_per_pass):
-            cache = None
-            for t in range(length):
-                distribution, states, cache = model.predict(tokens, 1, cache=cache)
-                token = next_token(sampling_logprobs(args, distribution[:, 0]), uniforms[rows, t])
-                responses[rows, t], hidden[rows, t] = token, states[:, 0]
-                logprobs[rows, t] = distribution[range(len(rows)), 0, token]
-                tokens = torch.cat([tokens, token[:, None]], 1)
-                if trunk is not None:
-                    shortcuts.keep(trunk, rows, tokens, cache, end=prompts.shape[1] + t)
-                if codec.eos is not None and not (going := truncate(token[:, None], codec.eos, 0)[1]).all():
-                    rows, tokens = rows[going], tokens[going]  # drop those that have ended
-                    if not len(rows):
-                        break
-                    if cache is not None:
-                        cache.reorder_cache(going.nonzero()[:, 0])
-    sum_over_processes(responses, logprobs)
-    responses, _ = truncate(responses, codec.eos, 0)
-    tokens = torch.cat([prompts, responses], 1)
-    return Episodes(pad(queries, left=True), tokens, responses, logprobs, hidden, trunk, queries)
+    prompts = pad([[*codec.prefix, *query.tokens, *codec.suffix] for query in queries], left=True)  # (B, P)
+    responses = prompts.new_zeros(uniforms.shape[:2])
+    step: Callable[..., tuple[Tensor, Any]] = decode_step
+    if compile:
+        from rlhf_tools.speed.compiling import compiled
+
+        step = compiled(decode_step, prompts.shape[1] + responses.shape[1])
+    for rows, tokens in micro_batches(prompts, 8 * args.rows_per_pass):
+        cache = None
+        for t in range(responses.shape[1]):
+            token, cache = step(args, model, tokens, cache, uniforms[rows, t])
+            responses[rows, t] = token
+            tokens = torch.column_stack([tokens, token])
+    responses, _ = truncate(sum_over_processes(responses), codec.eos, 0)
+    return Episodes(queries, torch.cat([prompts, responses], 1), responses)
 
 
-@torch.no_grad()
-def policy_outputs(args: Args, policy: LanguageModel, episodes: Episodes) -> tuple[Tensor, Tensor]:
-    """In mixed precision, the decode kernels round differently from training's, and the first ratio would not be 1."""
-    if mixed_precision() == "no":
-        return episodes.logprobs.clone(), episodes.hidden
-    return logprobs_under(args, policy, episodes)
-
-
-def logprobs_under(args: Args, model: LanguageModel, episodes: Episodes) -> tuple[Tensor, Tensor]:
-    logprobs, hidden = torch.zeros_like(episodes.logprobs), torch.zeros_like(episodes.hidden)
-    for rows, tokens, trunk in micro_batches(episodes.tokens, args.rows_per_pass, episodes.trunk):
-        logprobs[rows], _, hidden[rows] = model(tokens, logprobs.shape[1], trunk)
-    sum_over_processes(logprobs)
-    return logprobs, hidden
-
-
-def write_queries(args: Args, codec: Codec, base: LanguageModel) -> list[Tokens]:
+def write_queries(args: Args, codec: Codec, base: LanguageModel) -> list[Query]:
     """The base model's continuations of OPENINGS. They ignore the seed, so that runs share their held-out queries."""
-    openings = [codec.encode(text)[: args.query_length] for text in OPENINGS.split("|")]
-    episodes, written, writer = range(min(args.max_queries, WRITTEN_QUERIES)), [], copy.copy(base)
-    writer.temperature = 0.9  # colder text is mostly repeats
-    for start in progress(episodes[::128], "Writing queries"):
-        starts, uniforms = draw(0, "query", episodes[start : start + 128], openings, args.query_length)
-        uniforms = uniforms[:, : max(1, args.query_length - min(map(len, openings)))]
-        for tokens in sample(args, Codec(codec.tokenizer), writer, starts, uniforms).tokens.tolist():
-            words = codec.decode(tokens).partition(codec.tokenizer.eos_token or "\0")[0].split()
-            written.append(tuple(codec.encode(" ".join(words))[: args.query_length]))
-    kept: list[Tokens] = [tokens for tokens in dict.fromkeys(written) if len(tokens) >= 0.75 * args.query_length]
-    require(kept, f"{args.base_model} wrote no usable query. Give --queries FILE.")
-    asked = ([{"role": "user", "content": codec.decode(tokens)}] for tokens in kept)
-    return [make_query(args, codec, messages, labelled=False) for messages in asked] if args.chat else kept
+    openings = [Query(codec.encode(text), text) for text in OPENINGS.split("|")]
+    writer = LanguageModel(base.model, temperature=0.9)  # colder text is mostly repeats
+    draws = draw(0, "query", range(min(args.max_queries, WRITTEN_QUERIES)), openings, args.query_length)
+    rows = []
+    for tokens in sample(args, Codec(codec.tokenizer), writer, *draws).tokens:
+        words = codec.response_text(tokens[tokens != PAD].tolist()).split()
+        rows.append({"query": codec.decode(codec.encode(" ".join(words))[: args.query_length])})
+    return parse_queries(args, codec, rows)
 
 
 # --- Scoring ----------------------------------------------------------------------------------------------------------
 
-Scorer = nn.Module | Callable[[list[str], list[str]], list[float]]  # a module has RewardModel's forward
+Scorer = nn.Module | Callable[..., Any]  # a module has RewardModel's forward; a function takes queries and responses
 BLANK_LOG_ODDS = -10.0  # a sentiment classifier finds a run of line breaks positive
 
 
 def is_blank(text: str) -> bool:
-    return not any(character.isalnum() for character in re.sub(r"<\|\w+\|>|</?s>|<eos>", "", text))
+    return not any(map(str.isalnum, text))
 
 
 def load_function(spec: str) -> Callable[..., Any]:
-    """Under its file's name if that is free, and with its folder on the path, for siblings and for a process pool."""
-    with blame(f"cannot load {spec}", remedy="Give FILE.py:NAME."):
-        path, name = Path(spec.rpartition(":")[0]).expanduser().resolve(), spec.rpartition(":")[2]
-        is_taken = path.stem in sys.modules and getattr(sys.modules[path.stem], "__file__", None) != str(path)
-        found: Any = importlib.util.spec_from_file_location(f"file_{abs(hash(path))}" if is_taken else path.stem, path)
-        if found.name not in sys.modules:
-            sys.path.insert(0, str(path.parent))
-            sys.modules[found.name] = importlib.util.module_from_spec(found)
-            exec(found.loader.source_to_code(path.read_bytes(), path), vars(sys.modules[found.name]))  # no stale .pyc
-        require(callable(getattr(sys.modules[found.name], name, None)), f"{path.name} defines no function {name!r}")
-    return getattr(sys.modules[found.name], name)
+    """FILE.py:NAME, with its folder on the path for its siblings."""
+    file, _, name = spec.rpartition(":")
+    path = Path(file).resolve()
+    sys.path.insert(0, str(path.parent))
+    module = path.is_file() and importlib.import_module(path.stem)
+    is_found = hasattr(module, name) and path.samefile(inspect.getfile(module))
+    require(is_found, f"cannot load {spec}. Give FILE.py:NAME, where no other module has the file's name.")
+    return getattr(module, name)
 
 
-def user_functions(args: Args) -> dict[str, Callable[..., Any]]:
-    return {name: load_function(spec) for name in SOURCES if ".py:" in (spec := vars(args)[name] or "")}
-
-
-@dataclass
-class FunctionScorer:
-    """A user's function, which gets the whole batch. It returns numbers, or named parts, which are added up."""
-
-    spec: str
-    function: Callable[..., Any]
-    role: str = "score"  # under which its parts are logged
-
-    def __call__(self, queries: list[str], responses: list[str]) -> list[float]:
-        return np.sum(list(on_main(self.parts, queries, responses, ()).values()), 0).tolist()
-
-    def parts(self, queries: list[str], responses: list[str], sources: Sequence[Tokens]) -> dict[str, list[float]]:
-        with blame(f"{self.spec} failed", remedy="It must return a number for each response."):
-            rows = [getattr(source, "columns", {}) for source in sources]
-            names = set().union(*rows) & set(list(inspect.signature(self.function).parameters)[2:])
-            columns = copy.deepcopy({name: [row.get(name) for row in rows] for name in names})
-            result = self.function(list(queries), list(responses), **columns)
-            if isinstance(result, list) and result and all(isinstance(entry, dict) for entry in result):
-                result = {name: [entry.get(name) for entry in result] for name in set().union(*result)}
-            parts = result if isinstance(result, dict) and result else {"": result}
-            lists = {name: part.tolist() if isinstance(part, Tensor) else list(part) for name, part in parts.items()}
-            for scores in lists.values():
-                require(len(scores) == len(responses), f"it gave no list of length {len(responses)}: {result!r:.60}")
-                for value, text in zip(scores, responses, strict=True):
-                    is_number = isinstance(value, int | float | np.number | np.bool_) and math.isfinite(value)
-                    require(is_number, f"it returned {value!r}, not a finite number, for the response {text!r}")
-        return {str(name): list(map(float, lists[name])) for name in sorted(lists, key=str)}
+def score_parts(function: Any, queries: Sequence[Query], responses: list[str]) -> tuple[Tensor, Row]:
+    """(B,) a function's scores, and the means of any parts that the package has found in them."""
+    options = {"records": queries} if hasattr(function, "parts") else {}
+    result = function([query.text for query in queries], responses, **options)
+    with blame(f"a scorer must return a finite number for each response, not {result!r:.200}", Exception):
+        scores = torch.as_tensor(result).float().cpu().reshape(len(responses))
+        require(scores.isfinite().all(), "one is not finite.")
+    return scores, getattr(function, "parts", {})
 
 
 @dataclass
 class Classifier:
-    """A sequence classifier, which reads text: its one output, or the log odds of the second of two."""
+    """Another project's sequence classifier, as a scorer: the log odds of its second class."""
 
-    args: Args
     model: Any
     tokenizer: Any
-    form: str | None = None  # that of --reward-format or --judge-format
+    has_sign = True  # 0 parts good from bad
 
-    def encode(self, query: str, response: str, source: Any = None) -> list[int]:
-        args, tokenizer, config = self.args, self.tokenizer, self.model.config
-        text, add_special = query + response, not hasattr(config, "trained_for")  # ours reads only what was sampled
-        if self.form or args.chat or (text.startswith(str(tokenizer.bos_token)) if add_special else args.stop_at_eos):
-            formats = extra("scorer_formats", "a classifier that reads more than query and response")
-            text, add_special = formats.text_for(tokenizer, config, query, response, source, self.form, vars(args))
-        positions = getattr(config, "max_position_embeddings", 0) - 2 * ("roberta" in config.model_type)
-        limit = min(tokenizer.model_max_length, positions if positions > 0 else 100_000)
-        return tokenizer.encode(text, truncation=True, max_length=limit, add_special_tokens=add_special)
-
-    @torch.no_grad()
-    def __call__(self, queries: list[str], responses: list[str], sources: Sequence[Tokens] = ()) -> list[float]:
-        config, tokens = self.model.config, pad(list(map(self.encode, queries, responses, sources or queries)))
-        scores = torch.zeros(len(tokens), device=tokens.device)
-        can_pad = config.pad_token_id is not None and config.pad_token_id == self.tokenizer.pad_token_id
-        for rows, part, _ in micro_batches(tokens, self.args.rows_per_pass if can_pad else 1):
-            real = (part := part[:, (part != PAD).any(0)]) != PAD
-            logits = self.model(input_ids=part.where(real, config.pad_token_id or 0), attention_mask=real.long()).logits
-            scores[rows] = logits[:, 0] if config.num_labels == 1 else logits[:, 1] - logits[:, 0]
-        sum_over_processes(scores)
-        scores[[config.num_labels == 2 and is_blank(text) for text in responses]] = BLANK_LOG_ODDS
-        return (scores + getattr(config, "score_offset", 0.0)).tolist()
+    def __call__(self, queries: list[str], responses: list[str]) -> Tensor:
+        texts = list(map(operator.add, queries, responses))
+        logits = []
+        for start in range(0, len(texts), 32):
+            batch = self.tokenizer(texts[start : start + 32], padding=True, truncation=True, return_tensors="pt")
+            logits += self.model(**batch.to(device())).logits
+        log_odds = torch.stack(logits).diff()[:, 0]
+        log_odds[list(map(is_blank, responses))] = BLANK_LOG_ODDS
+        return log_odds
 
 
-def load_scorer(args: Args, codec: Codec, base: LanguageModel, flag: str, spec: str) -> Scorer:
+def reward_model_in(spec: str) -> str:
+    """A run's folder stands for its reward model."""
+    return f"{spec}/reward_model" if Path(spec, "reward_model").is_dir() else spec
+
+
+def load_scorer(args: Args, codec: Codec, spec: str, form: str | None, good_class: str | None) -> Scorer:
+    """One of our reward models, a sentiment classifier or a function. The package adapts all other kinds."""
+    scorer: Any
     if spec in BUILT_IN_JUDGES or ".py:" in spec:
-        role = "judge" if flag == "--judge" else "score"
-        return FunctionScorer(spec, BUILT_IN_JUDGES.get(spec) or load_function(spec), role)
-    with blame(f"cannot load {flag} {spec}", remedy="Give a saved reward model, a classifier or FILE.py:NAME."):
-        spec = str(Path(spec, "reward_model")) if Path(spec, "reward_model").is_dir() else spec
-        model, tokenizer = load_pretrained(transformers.AutoModelForSequenceClassification, spec), load_tokenizer(spec)
-        config, scorer = model.config, Classifier(args, model, tokenizer, vars(args).get(f"{flag[2:]}_format"))
-        require(config.num_labels <= 2, f"it has {config.num_labels} outputs; a scorer needs one or two")
-        if advice := extra("advice"):
-            advice.on_classifier(flag, scorer, codec, vars(args))
-        if not hasattr(config, "trained_for") or codec.tokenizer.get_vocab().items() - tokenizer.get_vocab().items():
-            return scorer
-        # One of ours, with the policy's vocabulary, reads the sampled tokens themselves.
-        embedding, layers = model.get_input_embeddings(), min(args.trainable_layers or 0, config.num_hidden_layers)
-        embedding.weight = nn.Parameter(embedding.weight[: len(base.model.get_input_embeddings().weight)])  # no pad
-        ours = RewardModel(Body(model.base_model, layers or None, args.query_length + args.response_length), rng(0, ""))
-    ours.head.weight.data, ours.bias.data = model.score.weight.data, ours.bias.data + config.score_offset
-    return ours
+        scorer = BUILT_IN_JUDGES.get(spec) or load_function(spec)
+        is_plain = list(inspect.signature(scorer).parameters) == ["queries", "responses"] and not HAS_TOOLS
+    else:
+        with blame(f"cannot use {spec} as a reward model or classifier", Exception):
+            model = load_pretrained(AutoModelForSequenceClassification, reward_model_in(spec))
+            tokenizer = load_tokenizer(model)
+        if hasattr(model.config, "trained_for") and codec.tokenizer.vocab.items() <= tokenizer.vocab.items():
+            make_trainable(args, model.base_model)  # for --critic-from-reward
+            ours = RewardModel(Body(model.base_model), rng(0, "overwritten"))  # it reads the sampled tokens themselves
+            ours.head.weight = model.score.weight
+            ours.bias.data += model.config.score_offset
+            return ours
+        scorer = Classifier(model, tokenizer)
+        is_plain = model.config.id2label == {0: "NEGATIVE", 1: "POSITIVE"} and not any([form, good_class, args.chat])
+    if is_plain:
+        return scorer
+    from rlhf_tools.features.scorers import adapted
+
+    return adapted(scorer, form, good_class, args.query_prefix, args.query_suffix)
 
 
 @torch.no_grad()
-def score(args: Args, codec: Codec, scorer: Scorer, episodes: Episodes, responses: Tensor) -> Tensor:
+def score(
+    args: Args, codec: Codec, scorer: Scorer, episodes: Episodes, responses: Tensor, role: str = "score"
+) -> Tensor:
     """(B,) scores of the bare queries with `responses`, which are the episodes' own, perhaps truncated."""
-    scores, tokens = episodes.logprobs.new_zeros(len(responses)), torch.cat([episodes.queries, responses], 1)
-    if isinstance(scorer, nn.Module):
-        for rows, part, trunk in micro_batches(tokens, args.rows_per_pass, episodes.trunk):
-            scores[rows] = scorer(part, 1, responses.shape[1], trunk)[:, 0]
-        sum_over_processes(scores)
-        return scores
-    queries = list(map(codec.query_text, episodes.sources or episodes.queries.tolist()))
-    texts = list(map(codec.response_text, responses.tolist()))
-    if isinstance(scorer, FunctionScorer):
-        parts = on_main(scorer.parts, queries, texts, episodes.sources)
-        episodes.notes |= {f"{scorer.role}/{name}": float(np.mean(part)) for name, part in parts.items() if name}
-        return scores.new_tensor(list(parts.values())).sum(0)
-    return scores.new_tensor(scorer(queries, texts, *[episodes.sources] if isinstance(scorer, Classifier) else []))
+    if not isinstance(scorer, nn.Module):
+        scores, parts = on_main(
+            score_parts, scorer, episodes.queries, list(map(codec.response_text, responses.tolist()))
+        )
+        episodes.notes |= {f"{role}/{name}": mean for name, mean in parts.items()}
+        return scores.to(device())
+    tokens = torch.cat([pad([query.tokens for query in episodes.queries], left=True), responses], 1)
+    scores = torch.zeros(len(tokens), device=device())
+    for rows, part in micro_batches(tokens, args.rows_per_pass):
+        scores[rows] = scorer(part)
+    return sum_over_processes(scores)
 
 
 def label_rewards(args: Args, model: nn.Module, labels: Sequence[Label]) -> Iterator[tuple[Tensor, Tensor]]:
     """This process's rows and their (B, N) rewards, by micro-batch."""
-    responses, count = pad([response for label in labels for response in label.responses]), len(labels[0].responses)
-    tokens = torch.cat([pad([label.query for label in labels], left=True), responses.view(len(labels), -1)], 1)
-    for rows, part, _ in accumulate(model, micro_batches(tokens, math.ceil(args.rows_per_pass / count))):
-        yield rows, model(part, count, responses.shape[1])
-
-
-def agreement(kind: str, rewards: Tensor, targets: Tensor) -> Tensor:
-    """Per label, 1 if the preferred response has the highest reward. A tie scores chance."""
-    tops = (rewards >= rewards.amax(1, keepdim=True) - 1e-5).float()
-    correct = tops[range(len(tops)), (targets if kind == "best" else targets > 0).long()] / tops.sum(1)
-    return correct if kind == "best" else correct.masked_fill(targets == 0, 0.5)
+    count = len(labels[0].responses)
+    queries = pad([label.query.tokens or [PAD] for label in labels], left=True)
+    responses = pad([response for label in labels for response in label.responses]).unflatten(0, (-1, count))
+    for rows, part in accumulate(model, micro_batches(queries, math.ceil(args.rows_per_pass / count))):
+        tokens = torch.cat([part.repeat_interleave(count, 0), responses[rows].flatten(0, 1)], 1)
+        yield rows, model(tokens).view(-1, count)
 
 
 @torch.no_grad()
 def evaluate_reward_model(args: Args, model: Scorer, labels: list[Label]) -> dict[str, float]:
+    """The loss, and for comparisons the accuracy, where a tie scores chance."""
     if not labels or not isinstance(model, nn.Module):
         return {}
-    kind, targets = labels[0].kind, torch.tensor([float(x.target) for x in labels], device=PartialState().device)
-    lengths = targets.new_tensor([[len(response) for response in label.responses] for label in labels])  # (B, N)
-    rewards = torch.zeros_like(lengths)
+    rewards = torch.zeros(len(labels), len(labels[0].responses), device=device())
     for rows, part in label_rewards(args, model, labels):
         rewards[rows] = part
-    sum_over_processes(rewards)
-    results = {"loss": label_loss(kind, rewards, targets).mean().item()}
-    for prefix, outputs in {"": rewards, "length_": lengths}.items() if kind != "best" else ():
-        pairs = torch.stack([outputs[:, 0] if kind == "score" else outputs[:, 1] - outputs[:, 0], targets])
-        ranks = sum(torch.searchsorted(pairs.sort().values, pairs, side=side) for side in ("left", "right"))
-        for name, (x, y) in ("correlation", pairs), ("rank_correlation", torch.as_tensor(ranks).float()):
-            results[prefix + name] = F.cosine_similarity(x - x.mean(), y - y.mean(), dim=0).item()
-    if kind != "score":  # the 95% interval counts each query once, and is at least Wilson's for equal answers
-        correct = agreement(kind, rewards, targets).cpu().numpy()
-        errors = np.bincount(np.unique_inverse([hash(tuple(x.query)) for x in labels])[1], correct - correct.mean())
-        interval = max(1.96 * math.hypot(*errors) / len(labels), 1.96**2 / (len(errors) + 1.96**2), len(errors) == 1)
-        results |= {"accuracy": float(correct.mean()), "accuracy_interval": round(float(interval), 6)}
-        results |= {"chance": 1 / lengths.shape[1], "longer_wins": agreement(kind, lengths, targets).mean().item()}
+    rewards = sum_over_processes(rewards).cpu()
+    targets = torch.tensor([label.target for label in labels])
+    results = {"loss": label_loss(labels[0].kind, rewards, targets).mean().item()}
+    if labels[0].kind == "best":
+        tops = rewards == rewards.amax(1, keepdim=True)
+        results["accuracy"] = (tops[range(len(tops)), targets.long()] / tops.sum(1)).mean().item()
+    if HAS_TOOLS:
+        from rlhf_tools.runs.label_statistics import further_statistics
+
+        results |= further_statistics(labels, rewards.numpy())  # intervals, correlations, and what length alone gives
     return results
 
 
 # --- Optimizer steps --------------------------------------------------------------------------------------------------
 
 
-@functools.cache
-def accelerator() -> Accelerator:
-    # Looking for unused weights also keeps DDP from rebuilding its buckets, which would change how a resume rounds.
-    options = dict(find_unused_parameters=True, broadcast_buffers=False, gradient_as_bucket_view=True)
-    ddp, device = accelerate.DistributedDataParallelKwargs(**options), PartialState().device
-    made = Accelerator(cpu=device.type == "cpu", kwargs_handlers=[ddp])
-    if mixed_precision() == "fp16":
-        made.scaler = made.scaler or torch.amp.GradScaler(device.type)  # accelerate makes none for a CPU
-        made.scaler.scale(torch.zeros((), device=device))  # starts it, also on a process that gets no rows
-    return made
-
-
-def sum_gradients(_: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
-    vars(accelerator()).setdefault("summed", set()).update(bucket.parameters())  # so that adam_step does not
-    return dist.all_reduce(bucket.buffer(), async_op=True).get_future().then(lambda future: future.value()[0])
-
-
-def prepare(model: nn.Module, optimizer: torch.optim.Optimizer) -> tuple[nn.Module, Any]:
-    """accelerator.prepare, with a sum for DDP's mean: each loss is already divided by the whole minibatch's size."""
-    for weight in filter(lambda weight: weight.requires_grad, model.parameters()):
-        weight.data = weight.data.clone()  # one that was unfrozen after `clone` still lies in the base model's memory
+def prepare(model: nn.Module, optimizer: Optimizer, lr: float) -> tuple[nn.Module, Optimizer]:
+    """accelerator.prepare. `lr` is the flag's rate, from which a parameter group may depart by naming its own."""
+    for group in optimizer.param_groups:
+        group.setdefault("lr_ratio", 1.0 if group["lr"] == optimizer.defaults["lr"] else group["lr"] / lr)
     model, optimizer = accelerator().prepare(model, optimizer)
-    if isinstance(model, nn.parallel.DistributedDataParallel):
-        model.register_comm_hook(None, sum_gradients)
+    vars(model)["forward_sync_buffers"] = False  # in an evaluation, DDP's broadcast could wait for an idle process
     return model, optimizer
 
 
 def accumulate(model: nn.Module, batches: Iterable[Item]) -> Iterator[Item]:
-    """All but the last micro-batch go under no_sync. If a process has none, all do, and adam_step does the summing."""
-    batches, is_ddp = list(batches), isinstance(model, nn.parallel.DistributedDataParallel)
-    someone_is_idle = is_ddp and any(gather_object([not batches]))
-    for number, batch in enumerate(batches, 1):
-        with accelerator().no_sync(model) if is_ddp and (number < len(batches) or someone_is_idle) else nullcontext():
-            yield batch
+    """The processes exchange gradients only in the last micro-batch's backward pass."""
+    batches = list(batches)
+    require(batches or not torch.is_grad_enabled(), "a step has fewer rows than there are processes.")
+    with accelerator().no_sync(model):
+        yield from batches[:-1]
+    yield from batches[-1:]
 
 
-def adam_step(optimizer: torch.optim.Optimizer, lr: float, max_grad_norm: float | None = None) -> float:
-    """One step of any optimizer, on the gradient summed over micro-batches and processes. Returns its norm."""
-    weights = [weight for group in optimizer.param_groups for weight in group["params"] if weight.requires_grad]
-    for weight in weights:  # one may be unused on this process, though not on another
-        weight.grad = torch.zeros_like(weight) if weight.grad is None else weight.grad
-    summed = vars(accelerator()).pop("summed", ())
-    sum_over_processes(*(weight.grad for weight in weights if weight not in summed))
-    if scaler := getattr(optimizer, "scaler", None):
-        scaler.unscale_(optimizer.optimizer)  # type: ignore[attr-defined]
-    require(scaler or mixed_precision() != "fp16", "fp16 scales the loss, so the optimizer must go through prepare()")
-    norm, may_skip = nn.utils.get_total_norm([weight.grad for weight in weights]), scaler and scaler.get_scale() > 1
-    require(norm.isfinite() or may_skip, "the loss or its gradient is not finite. Try a lower learning rate")
-    if max_grad_norm is not None:
-        nn.utils.clip_grads_with_norm_(weights, max_grad_norm, norm)
+def adam_step(optimizer: Optimizer, lr: float, max_grad_norm: float | None = None) -> float:
+    """One step of any optimizer, on the gradient of all micro-batches and processes. Returns its norm."""
+    weights = []
     for group in optimizer.param_groups:
-        group["lr"] = lr * group.setdefault("lr_ratio", group["lr"] / x if (x := optimizer.defaults["lr"]) else 1.0)
+        require("initial_lr" not in group, "a scheduler has no effect here. Change the `lr` that adam_step is given.")
+        group["lr"] = lr * group.get("lr_ratio", 1.0)
+        weights += [weight for weight in group["params"] if weight.grad is not None]
+    for weight in weights:  # DDP takes the mean, but each loss is already divided by the whole minibatch's size
+        weight.grad *= accelerator().num_processes
+    norm = accelerator().clip_grad_norm_(weights, max_grad_norm or math.inf)
+    require(norm.isfinite() or accelerator().scaler, "the loss or its gradient is not finite. Try a lower rate.")
     optimizer.step()
     optimizer.zero_grad()
-    return norm.nan_to_num(0, 0).item()
+    return norm.item()
 
 
 class Totals(list[dict[str, Tensor]]):
+    """Statistics of micro-batches, to be added up."""
+
     def add(self, terms: dict[str, Tensor]) -> None:
-        self.append({name: term.detach() for name, term in terms.items()})
+        self.append({name: term.item() for name, term in terms.items()})
 
     def over_processes(self) -> dict[str, float]:
-        shares = gather_object([{name: term.item() for name, term in terms.items()} for terms in self])
-        return {name: sum(share.get(name, 0.0) for share in shares) for name in itertools.chain(*shares)}
+        shares = gather_object(self)
+        return {name: sum(share[name] for share in shares) for name in shares[0]}
 
 
 def moments(name: str, values: Tensor) -> dict[str, float]:
@@ -1724,255 +1824,215 @@ def moments(name: str, values: Tensor) -> dict[str, float]:
 
 # --- The run's files --------------------------------------------------------------------------------------------------
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 LOGS = ("metrics.jsonl", "reward_metrics.jsonl", "samples.jsonl", "eval_metrics.jsonl")
-RESULTS = ("args.json", "labels.jsonl", "summary.json", "checkpoints", "reward_model", "policy", "adapter", *LOGS)
-FREE_ON_RESUME = "output_dir resume save_interval micro_batch_size threads compile dry_run track wandb_project exp_name"
-FREE_ON_RESUME += " encoding eval_interval"  # these settings change no result
+SECONDS_BETWEEN_SAVES = 600
 
 
-def read_jsonl(path: Path) -> list[Row]:
-    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
-
-
-@contextmanager
-def atomic(path: Path) -> Iterator[Path]:
-    failure = blame(f"cannot write {path}", remedy="If the disk is full, make room and pass --resume.")
-    path.parent.mkdir(exist_ok=True)
-    with failure, tempfile.TemporaryDirectory(prefix=".partial", dir=path.parent) as folder:
-        yield Path(folder, path.name)  # the file or folder is written here, and renamed once it is whole
-        for written in filter(Path.is_file, Path(folder).rglob("*")):
-            with written.open("rb+") as file:
-                os.fsync(file.fileno())
-        if path.is_dir():
-            path.rename(Path(folder, "old"))
-        Path(folder, path.name).replace(path)
-
-
-def write_json(path: Path, content: Row) -> None:
+def write_checkpoint(path: Path, state: Row) -> None:
     with atomic(path) as partial:
-        partial.write_text(json.dumps(content, indent=2, default=str) + "\n")
+        torch.save(state, partial)
+        torch.load(partial, "cpu", weights_only=True, mmap=True)  # now, in case run.kept holds what cannot be loaded
+        if path.name == "last.pt" and path.exists():
+            path.replace(path.with_stem("previous"))
 
 
-def check_folder(args: Args, folder: Path, facts: Row) -> Row | None:
-    """Refuse a folder that this run may not use. Returns the args.json of the run to continue, if there is one."""
-    if not any((folder / name).exists() for name in (*RESULTS, "best_policy", "curves.png")):
-        return None
-    require(args.resume, f"{folder} already holds a run. Pass --resume to continue it, or choose another --output-dir.")
-    with blame(f"cannot resume {folder}", remedy="Undo that, or choose another --output-dir."):
-        saved = json.loads((folder / "args.json").read_bytes())
-        saved = saved if "inherited" in saved else extra("old_runs", "a run of an earlier release").upgraded(saved)
-        require(saved["format_version"] == FORMAT_VERSION, f"its format is not {FORMAT_VERSION}")
-        require(saved["stage"] == STAGE, f"it holds a {saved['stage']} run, for a train_{saved['stage']} script")
-        old = {entry.name: entry.default for entry in fields(args)} | saved  # a new setting was at its default
-        old, new = json.loads(json.dumps([old, asdict(args) | facts], default=str))
-        same = [*FREE_ON_RESUME.split(), *saved["inherited"], *(x for x in ("labels", "queries") if old[x] and new[x])]
-        same += records.same_places(old, new, SOURCES) if (records := extra("records")) else []
-        changed = [name for name in new if name not in same and old.get(name) != new[name]]
-        changes = "; ".join(f"--{x.replace('_', '-')} was {old.get(x)!r}, now {new[x]!r}" for x in changed)
-        require(not changes, re.sub(r"(--\w+)-digest", r"the data of \1", changes).replace("--algo", "the algo"))
-    return saved
-
-
-def read_checkpoint(path: Path, mmap: bool = False) -> Row:
-    """Tensors, plain Python values and NumPy's numbers. Nothing in the file is run."""
-    allowed: list[Any] = [np.float64(0).__reduce__()[0], np.dtype, *(type(np.dtype(kind)) for kind in "dfli?")]
-    with torch.serialization.safe_globals(allowed):
-        foreign = torch.serialization.get_unsafe_globals_in_checkpoint(path)
-        require(not foreign, f"it could not be loaded again: it holds {', '.join(foreign)}; use tensors and numbers")
-        return torch.load(path, "cpu", weights_only=True, mmap=mmap)
+def read_checkpoint(path: Path) -> Row:
+    """Nothing in the file is run."""
+    with blame(f"{path} is damaged. Move it away, to go on from the checkpoint before it", Exception):
+        require(not zipfile.ZipFile(path).testzip(), "a checksum is wrong.")  # torch.load ignores them
+        return torch.load(path, "cpu", weights_only=True)
 
 
 class Run:
     """A run's folder, and the state that its checkpoints hold. Only the main process touches the disk."""
 
-    def __init__(self, args: Args, digests: Row, code: dict[str, tuple[Path, bytes]] | None = None) -> None:
-        self.args, self.folder, self.code = args, Path(str(args.output_dir)), code or {}
-        self.lock = filelock.FileLock(self.folder.resolve() / ".lock", timeout=0, is_singleton=True)
-        self.wandb: Any = None
-        self.wandb_failed, self.stops, self.place = False, extra("stops"), ""  # the place is for error messages
-        self.unsaved: Row | None = None  # the state after the last finished step, if no checkpoint has it
-        self.save_by = time.monotonic() + 600
-        self.trainings: list[RewardTraining] = []  # of this round's reward models, until one is put to use
-        self.state: Row = on_main(self.open, digests)
-        self.kept: Row = accelerate.utils.send_to_device(self.state.pop("kept", {}), PartialState().device)
-        if "scaler" in self.state:
-            accelerator().scaler.load_state_dict(self.state["scaler"])
+    wandb: Any = None
+    labels: Labels  # those that the last reward model was trained on
+    kept_scorer: str | None = ""  # the digest of the scorer in reward_model/
+    can_save = False  # whether `state` is that after a step, and no checkpoint has it
+    in_steps = False  # whether a signal must wait for the end of a step
+    must_stop = False
+
+    def __init__(self, args: Args, inputs: "Inputs") -> None:
+        self.args = args
+        self.folder = Path(args.output_dir)
+        self.lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        self.state: Row = on_main(self.open, inputs)
+        self.kept: Row = send_to_device(self.state["kept"], device())
+        self.base_memory = {tensor.data_ptr(): tensor for tensor in inputs.base.state_dict().values()}
+        self.reward_models: list[RewardModel] = []  # those of this round
+        self.saved_at = time.monotonic()
 
     @property
     def round(self) -> int:
         return len(self.state["rounds"]) - 1  # always 0 with offline labels
 
-    def open(self, digests: Row) -> Row:
-        args, folder, records = self.args, self.folder, extra("records")
-        with blame(f"cannot write to {folder}", OSError), blame(f"a live run is using {folder}", filelock.Timeout):
+    def open(self, inputs: "Inputs") -> Row:
+        """Start the run, or go back to its last checkpoint. Returns its state."""
+        folder = self.folder
+        with blame(f"cannot use {folder}"):
             self.lock.acquire()
-        config = check_folder(args, folder, digests) or asdict(args) | digests | {
-            "format_version": FORMAT_VERSION,
-            "stage": STAGE,
-            "inherited": {"legacy_data": args.legacy_data, "data_version": args.data_version},  # by a resume
-            "run_id": os.urandom(8).hex(),
-            "task_id": args.task,  # openrlbenchmark's name for it
-            "num_processes": PartialState().num_processes,
-            "git_commit": os.environ.get("GIT_COMMIT"),
-            "versions": {library.__name__: library.__version__ for library in (torch, transformers, accelerate)},
-        }  # fmt: skip
-        state = self.load_checkpoint()
-        if (folder / "summary.json").exists():
-            return state
-        if records:
-            records.keep(folder, config, self.code, state, SOURCES)
-        if not (folder / "script.py").exists():
+        if not run_to_resume(self.args):
+            inputs.data.save(folder / "prepared_data.jsonl")
             shutil.copyfile(__file__, folder / "script.py")
-        if args.track:
-            self.start_wandb(config)
-        write_json(folder / "args.json", config)
-        for name, size in (dict.fromkeys(LOGS, 0) | state["log_sizes"] | {"labels.jsonl": None}).items():
-            if (path := folder / name).exists():  # what follows the checkpoint, or a whole line, is computed again
-                os.truncate(path, path.read_bytes()[:size].rfind(b"\n") + 1)
+            facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
+            write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
+        state = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
+        path = min(folder.glob("checkpoints/[lp]*.pt"), default=None)  # last.pt, or else previous.pt
+        if path:
+            say(f"Resuming from {path}.")
+            state = read_checkpoint(path)
+        for name in *LOGS, "labels.jsonl":  # what follows the checkpoint is computed again; whole labels all stay
+            (folder / name).touch()
+            os.truncate(folder / name, (folder / name).read_bytes().rfind(b"\n", 0, state["log_sizes"].get(name)) + 1)
         return state
 
-    def start_wandb(self, config: Row) -> None:
-        with blame("cannot start wandb", remedy="Run `wandb login`, set WANDB_MODE=offline, or drop --track."):
-            import wandb
+    def start_wandb(self) -> None:
+        """Its own record of the machine is off, because that holds the command line, and so any token in a URL."""
+        import wandb
 
-            names: Row = dict(project=self.args.wandb_project, name=self.folder.name, id=config["run_id"])
-            quiet = wandb.Settings(silent=True, console="off", root_dir=str(self.folder.resolve()))
-            self.wandb = wandb.init(**names, config=config, resume="allow", settings=quiet)
-            self.wandb.define_metric("*", step_metric="global_step")
-            for path in [*self.folder.glob("script.py"), *self.folder.glob("code/*.py")]:
-                self.wandb.save(path.resolve(), base_path=self.folder.resolve(), policy="now", glob=False)
-            say(f"Tracking in wandb: {self.wandb.url or 'offline'}")
+        config = json.loads(without_secrets((self.folder / "args.json").read_text()))
+        quiet = wandb.Settings(console="off", x_disable_meta=True, resume="allow")
+        project = self.args.wandb_project
+        self.wandb = wandb.init(project=project, dir=self.folder, id=config["run_id"], config=config, settings=quiet)
+        self.wandb.define_metric("*", step_metric="global_step")
 
-    def load_checkpoint(self) -> Row:
-        if recovery := extra("recovery"):
-            recovery.set_damage_aside(self.folder)
-        if not (path := max(self.folder.glob("checkpoints/*.pt"), default=None)):
-            return {"format_version": FORMAT_VERSION, "saves": 0, "log_sizes": {}, "rounds": [{}], "reward_steps": 0}
-        say(f"Resuming from {path}.")
-        with blame(f"cannot load {path}", remedy="It is left as it is. To go on without it, move it away."):
-            require(zipfile.ZipFile(path).testzip() is None, "it is damaged")  # torch.load ignores the checksums
-            return read_checkpoint(path)
+    def save(self) -> None:
+        """Write a checkpoint, if there is a finished step that none holds."""
+        if self.can_save:
+            self.can_save = False
+            write_checkpoint(self.folder / "checkpoints/last.pt", self.state)
+            self.saved_at = time.monotonic()
 
-    def snapshot(self) -> Row:
-        """The state as it stands. It refers to the weights, so it is good until the next optimizer step."""
-        sizes = {name: (self.folder / name).stat().st_size for name in LOGS if (self.folder / name).exists()}
-        scaler = {"scaler": accelerator().scaler.state_dict()} if mixed_precision() == "fp16" else {}
-        return self.state | scaler | copy.deepcopy(dict(rounds=self.state["rounds"], kept=self.kept, log_sizes=sizes))
+    def pause(self) -> None:
+        """Save, and let a signal stop the run at once, as it must while a person labels."""
+        self.save()
+        self.in_steps = False
+        self.stop_if_signalled()
 
-    def save_checkpoint(self, snapshot: Row | None = None) -> None:
-        kept = [self.folder / f"checkpoints/{self.state['saves'] + ahead:06}.pt" for ahead in (0, 1)]
-        with atomic(kept[1]) as partial:
-            torch.save((snapshot or self.snapshot()) | {"saves": self.state["saves"] + 1}, partial)
-            read_checkpoint(partial, mmap=True)
-        self.state["saves"], self.unsaved, self.save_by = self.state["saves"] + 1, None, time.monotonic() + 600
-        for old in set(self.folder.glob("checkpoints/*.pt")) - set(kept):
-            old.unlink()
+    def start_round(self, **notes: Any) -> None:
+        """Forget the reward models that new labels replace."""
+        self.state["rounds"].append(notes)
+        self.state["stages"] = {"ppo": self.state["stages"]["ppo"]}
+        self.reward_models = []
 
-    def weights_move(self, *_: Any) -> None:
-        self.unsaved = None
-        if self.stops:
-            self.stops.hold()
+    def own_weights(self, model: nn.Module) -> dict[str, Tensor]:
+        """All that are not the base model's, whether they are frozen at this moment or not."""
+        return {name: value for name, value in model.state_dict().items() if value.data_ptr() not in self.base_memory}
 
-    def remember(self, stage: str, step: int, model: nn.Module, optimizer: Any, save: bool, **extra: Any) -> None:
-        """Note where a stage stands, by reference while it has an optimizer. Then save a checkpoint, if one is due."""
-        weights = {name: weight.data for name, weight in model.named_parameters() if weight.requires_grad}
-        require(nn.utils.get_total_norm(weights.values()).isfinite(), "a weight is not finite. Try a lower rate")
-        adam, kind = optimizer and optimizer.state_dict(), type(getattr(optimizer, "optimizer", optimizer)).__name__
-        weights = weights if optimizer else copy.deepcopy(weights)
-        self.state[stage] = {"step": step, "weights": weights, "adam": adam, "optimizer": kind, **extra}
-        self.unsaved = self.snapshot()
-        if self.stops:
-            self.stops.release()
-        if save or step % self.args.save_interval == 0 or on_main(lambda: time.monotonic() > self.save_by):
-            on_main(self.save_checkpoint)
+    def before_step(self, optimizer: Optimizer, *_: Any) -> None:
+        """The weights are about to move. One that was unfrozen after `clone` must first leave the base model's."""
+        self.can_save = False
+        for weight in chain(*(group["params"] for group in optimizer.param_groups)):
+            if weight.requires_grad and weight.data_ptr() in self.base_memory:
+                weight.data = weight.data.clone()
 
-    def restore(self, stage: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> Row:
-        optimizer, saved = getattr(optimizer, "optimizer", optimizer), self.state.get(stage, {"step": 0})
-        optimizer.register_step_pre_hook(self.weights_move)
-        with blame("the checkpoint does not fit this script", remedy="Undo the change, or start another run."):
-            for name, weight in saved.get("weights", {}).items():
-                model.get_parameter(name).data.copy_(weight)
-            if saved.get("adam"):  # release 0.1 names no optimizer, and kept its last rate and epsilon, not the given
-                require(saved.get("optimizer") in (None, type(optimizer).__name__), "it had another optimizer")
-                groups = (saved["adam"] if "optimizer" in saved else optimizer.state_dict())["param_groups"]
-                optimizer.load_state_dict(saved["adam"] | {"param_groups": groups})
-        return saved
+    def restore(self, name: str, model: nn.Module, optimizer: Any) -> Row:
+        """Bring a model and its optimizer to where their stage stood. Returns the dict that checkpoints hold of it."""
+        optimizer.optimizer.register_step_pre_hook(self.before_step)
+        stage = self.state["stages"].setdefault(name, {"step": 0, "weights": {}})
+        weights = on_main(read_checkpoint, self.folder / stage["file"]) if "file" in stage else stage["weights"]
+        tensors = model.state_dict(keep_vars=True)
+        with blame("the checkpoint does not fit this script"):
+            for key, saved in weights.items():
+                tensors[key].data = saved.to(device())
+            if stage.get("optimizer"):
+                optimizer.load_state_dict(stage["optimizer"])
+        return stage
 
-    def append(self, name: str, rows: list[Row]) -> None:
-        with blame(f"cannot write {self.folder / name}", OSError), (self.folder / name).open("a", buffering=1) as file:
+    def start_step(self, stage: Row) -> None:
+        self.in_steps = True
+        seed_torch(self.args.seed, self.round, stage["step"])
+
+    def end_step(self, stage: Row, model: nn.Module, optimizer: Optimizer) -> None:
+        """Count a step as done. Save if that is due, and stop if a signal has asked for it."""
+        stage.update(step=stage["step"] + 1, weights=self.own_weights(model), optimizer=optimizer.state_dict())
+        self.state["kept"] = copy.deepcopy(self.kept)
+        self.can_save = accelerator().is_main_process
+        if self.can_save:
+            self.state["log_sizes"] = {name: os.path.getsize(self.folder / name) for name in LOGS}
+        is_overdue = time.monotonic() > self.saved_at + SECONDS_BETWEEN_SAVES
+        if is_overdue or stage["step"] % (self.args.save_interval or math.inf) == 0:
+            self.save()
+        self.stop_if_signalled()
+
+    def finish_reward_stage(self, stage: Row, model: nn.Module, optimizer: Optimizer, results: Row) -> None:
+        """Its weights are written once, to a file that later checkpoints only name."""
+        file = f"checkpoints/reward{len(self.reward_models)}-{self.round % 2}.pt"  # previous.pt may name the other
+        on_main(write_checkpoint, self.folder / file, self.own_weights(model))
+        stage.update(file=file, results=results, weights={}, optimizer=None)
+        optimizer.state.clear()  # accelerate would keep Adam's moments
+        self.can_save = accelerator().is_main_process
+        self.pause()
+
+    def stop_if_signalled(self) -> None:
+        if any(gather_object([self.must_stop])):
+            raise KeyboardInterrupt
+
+    def interrupt(self, *_: Any) -> None:
+        """Ctrl-C or SIGTERM: finish the step, save and exit. A second Ctrl-C does not wait for the step."""
+        self.must_stop = True
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        say(f"\nStopping. To go on, run with --output-dir {self.folder} --resume", sys.stderr)
+        self.save()  # the step before this one, because a launcher may not wait
+        if not self.in_steps:
+            raise KeyboardInterrupt
+
+    def log_reward_step(self, loss: float, lr: float) -> None:
+        row = {"train_reward/minibatch/loss": loss, "train_reward/minibatch/error": loss, "train_reward/lr": lr}
+        self.log("reward_metrics.jsonl", row | {"global_step": self.state["reward_steps"]})
+        self.state["reward_steps"] += 1
+
+    def append(self, name: str, *rows: Row) -> None:
+        with blame(f"cannot write {name}"), (self.folder / name).open("a") as file:
             file.writelines(json.dumps(row, default=float) + "\n" for row in rows)
-            os.fsync(file.fileno())
 
-    def log(self, name: str, rows: list[Row]) -> None:
-        on_main(self.append, name, rows)
-        self.track(rows[0], rows if name == "samples.jsonl" else [])
+    def log(self, name: str, row: Row) -> None:
+        on_main(self.append, name, row)
+        with suppress(Exception):  # without wandb, or if it fails, the files still get everything
+            self.wandb.log(row)
 
-    def track(self, row: Row, samples: Sequence[Row] = ()) -> None:
-        try:
-            if self.wandb is not None and not self.wandb_failed:
-                table = samples and importlib.import_module("wandb").Table([*row], [[*x.values()] for x in samples])
-                self.wandb.log({"global_step": row["global_step"], "samples": table} if samples else row)
-        except Exception as error:
-            say(f"Warning: wandb failed with {error!r}. Training goes on, and {self.folder} gets every metric.")
-            self.wandb_failed = True
 
-    def close(self) -> None:
-        self.lock.release(force=True)
-        with suppress(Exception):
-            self.wandb.finish(exit_code=int(not (self.folder / "summary.json").exists()))
+def merged(args: Args, model: Any, path: Path) -> Any:
+    """A plain model to save as `path`, with any adapters added to its weights. A policy's also go to adapter/."""
+    if not args.lora_rank and not hasattr(model, "peft_config"):
+        return model
+    from rlhf_tools.features.adapters import merge
+
+    return merge(clone(model), path)
 
 
 def save_reward_model(args: Args, codec: Codec, model: RewardModel, path: Path) -> None:
     """As a plain transformers classifier, whose tokenizer gives the tokens that the run's own model read."""
-    body, tokenizer = merged(model.body.model), copy.deepcopy(codec.tokenizer)
+    tokenizer = copy.deepcopy(codec.tokenizer)
     tokenizer.add_special_tokens({"pad_token": "<|reward_pad|>"})  # a classifier reads the last token before padding
-    tokenizer.eos_token_id = codec.eos if args.stop_at_eos else tokenizer.eos_token_id
-    tokenizer.padding_side, tokenizer.add_bos_token = "right", False
+    tokenizer.padding_side = "right"
+    tokenizer.add_bos_token = False
     tokenizer.add_eos_token = args.stop_at_eos and not args.chat
-    tokenizer.chat_template = extra("chat").scoring_template(codec, vars(args)) if args.chat else None
-    config = copy.deepcopy(body.config)
-    config.pad_token_id, config.vocab_size = tokenizer.pad_token_id, max(config.vocab_size, len(tokenizer))
-    config.num_labels, config.problem_type, config.format_version = 1, "regression", FORMAT_VERSION
-    config.trained_for = {x: vars(args)[x] for x in ("task", "response_length", "truncate_text", "chat", "stop_at_eos")}
-    weights = {name: weight.cpu() for name, weight in body.state_dict().items()}
-    embedding = next(f"{name}.weight" for name, part in body.named_modules() if part is body.get_input_embeddings())
-    weights[embedding] = F.pad(weights[embedding], (0, 0, 0, config.vocab_size - len(weights[embedding])))
-    head = (model.gain * model.head.weight).detach().cpu()  # the classifier's has neither gain nor bias
-    config.score_offset = (model.gain * model.head.bias + model.bias).item()
-    for bias in weights.keys() & {"ln_f.bias", "final_layer_norm.bias", "norm.bias"}:  # an RMSNorm has none
-        weights[bias], config.score_offset = weights[bias] + config.score_offset * head[0] / head.square().sum(), 0.0
-    classifier = empty_classifier(config)
-    classifier.base_model.load_state_dict(weights, assign=True)
-    classifier.score.weight = nn.Parameter(head)
+    tokenizer.chat_template = codec.chat and codec.chat.for_scoring(codec.decode(codec.eos[:1]))
+
+    body = clone(merged(args, model.body.model, path))
+    body.resize_token_embeddings(max(len(tokenizer), len(body.get_input_embeddings().weight)), mean_resizing=False)
+    body.config.get_text_config().pad_token_id = tokenizer.pad_token_id
+    body.config.update({"num_labels": 1, "problem_type": "regression", "architectures": None})
+    body.config.trained_for = {name: getattr(args, name) for name in TRAINED_FOR.split()}
+    body.config.score_offset = (model.gain * model.head.bias + model.bias).item()  # a classifier's head has no bias
+    weights = body.state_dict(prefix=f"{body.base_model_prefix}.") | {"score.weight": model.gain * model.head.weight}
+    if len(list(model.children())) > 2:
+        say("A saved reward model has room for one head only. Your further layers stay in checkpoints/reward*.pt.")
     with atomic(path) as partial:
-        classifier.save_pretrained(partial)
+        body.config.save_pretrained(partial)
         tokenizer.save_pretrained(partial)
-
-
-def empty_classifier(config: Any) -> Any:
-    with blame(f"a {config.model_type} model cannot be saved as a reward model"), torch.device("meta"):
-        classifier = classifier_class(config)(copy.deepcopy(config))
-        require(isinstance(getattr(classifier, "score", None), nn.Linear), "its classifier has no linear `score` head")
-    return classifier
-
-
-def merged(model: Any) -> Any:
-    has_adapter = any(hasattr(layer, "get_base_layer") for layer in model.modules())
-    return extra("adapters", "an adapter").merge(clone(model)) if has_adapter else model
+        save_file(weights, partial / "model.safetensors", {"format": "pt"})
 
 
 def save_policy(args: Args, codec: Codec, policy: LanguageModel, path: Path) -> None:
-    model, ends = merged(policy.model), codec.end_tokens
-    given = (model.generation_config.pad_token_id, codec.tokenizer.pad_token_id, *ends)
-    model.generation_config = transformers.GenerationConfig(  # so that generate() samples as training did
-        do_sample=True,
-        temperature=args.temperature,
-        top_k=0,
-        max_new_tokens=args.response_length,
-        bos_token_id=model.generation_config.bos_token_id,
-        eos_token_id=ends[0] if len(ends) == 1 else ends or None,
-        pad_token_id=next((token for token in given if token is not None and token >= 0), None),
+    """So that generate() samples as training did."""
+    model = merged(args, policy.model, path)
+    sampling = dict(do_sample=True, temperature=args.temperature, top_k=0, max_new_tokens=args.response_length)
+    model.generation_config = transformers.GenerationConfig(
+        **sampling, eos_token_id=sorted(set(codec.end_tokens)) or None
     )
     with atomic(path) as partial:
         model.save_pretrained(partial)
@@ -1982,517 +2042,449 @@ def save_policy(args: Args, codec: Codec, policy: LanguageModel, path: Path) -> 
 # --- Inputs, and labels of samples ------------------------------------------------------------------------------------
 
 STAGE = "policy"
-SOURCES = ("base_model", "queries", "labels", "judge", "labeler", "reward", "reference_model")  # each may be a path
+TRAINED_FOR = "query_length response_length truncate_text truncate_after stop_at_eos chat enable_thinking"
+DATA_SETTINGS = f"{TRAINED_FOR} task max_queries held_out_fraction query_prefix query_suffix start_text end_text"
 
 
 @dataclass
 class Inputs:
     codec: Codec
     base: LanguageModel  # never trained
-    queries: list[Tokens]
-    held_out: list[Tokens]
-    labels: Labels | None  # those of --labels
-    judge: Scorer | None
-    labeler: Callable[..., Any] | None
-    digests: Row
-    reward: Scorer | None = None  # that of --reward
-    reference: LanguageModel | None = None  # that of --reference-model
+    data: Data
+    queries: list[Query]  # to train on
+    held_out: list[Query]
+    digests: Row  # of what the data and the models hold
+    labels: Labels | None = None  # this and the rest are those of the flags with their names
+    judge: Scorer | None = None
+    labeler: Callable[..., Any] | str | None = None
+    reward: Scorer | None = None
+    reference: LanguageModel | None = None
 
 
-def read_data(args: Args, codec: Codec) -> tuple[Labels | None, list[Tokens], Row]:
-    labels, queries, hashes = None, list[Tokens](), {"labels": hashlib.sha256(), "queries": hashlib.sha256()}
-    advice, files = extra("advice"), extra("files")
-    explaining = advice.offering_the_converter if advice else lambda flag, source: blame(f"{flag} {source}")
-    if args.labels:
-        with explaining("--labels", args.labels):
-            source = files.of_task(args.labels, args.task) if files and data_version(args) > 1 else args.labels
-            labels = read_labels(args, codec, source_rows(args, source), digest=hashes["labels"])
-        queries = list({tuple(x.query): x.query for x in labels.trained + labels.held_out if x.query}.values())
-    if args.queries:
-        with explaining("--queries", args.queries):
-            queries = read_queries(args, codec, args.queries, hashes["queries"])
-    if data_version(args) < 3:
-        hashes = extra("old_runs", "--data-version").hashes(labels, queries if args.queries else [], args.output_dir)
-    return labels, queries, {f"{name}_digest": digest.hexdigest()[:16] for name, digest in hashes.items()}
+def digest_of(model: nn.Module) -> str:
+    """Of its weights, in a way that every device agrees on."""
+    return digest([weight.data.view(torch.int32).sum(dtype=torch.int32).item() for weight in model.parameters()])
 
 
 def load_inputs(args: Args) -> Inputs:
-    codec = load_codec(args)
-    length = len(codec.prefix) + args.query_length + len(codec.suffix) + args.response_length
-    if advice := extra("advice"):
-        args.micro_batch_size = advice.on_settings(vars(args), home_of(args.base_model), length, user_functions(args))
-    labels, queries, digests = on_main(read_data, args, codec)
-    with blame(f"cannot use --base-model {args.base_model}"):
-        model = load_pretrained(transformers.AutoModelForCausalLM, args.base_model)
-        if args.lora_rank:
-            model = extra("adapters", "--lora-rank").add_lora(model, vars(args), rng(args.seed, "torch lora"))
-        base = LanguageModel(model, args.trainable_layers, args.temperature, length)
-    judge = load_scorer(args, codec, base, "--judge", args.judge) if args.judge else None
-    labeler = extra("labelling", "--labeler") and load_function(args.labeler) if args.labeler else None
-    inputs = Inputs(codec, base, queries, [], labels, judge, labeler, digests)
+    """The models that the flags name, and the data: what a stopped run has kept, or else what the sources give."""
+    base = load_language_model(args, args.base_model)
+    codec = load_codec(args, base.model)
+    context = context_of(base.model) - len(codec.prefix) - len(codec.suffix)
+    if on_main(run_to_resume, args):
+        data = on_main(load_data, Path(args.output_dir, "prepared_data.jsonl"))
+    else:
+        args.__dict__, data = on_main(read_data, args, codec, context)
+    find_marks(args, codec)
+    require(args.query_length + args.response_length <= context, "the lengths exceed what the model can read.")
+    require(not codec.truncate or args.truncate_after < args.response_length, "--truncate-after exceeds the response.")
+
+    data.queries = data.queries or write_queries(args, codec, base)
+    trained = [query for query in data.queries if not query.held_out]
+    held_out = [query for query in data.queries if query.held_out]
+    say(f"Queries: {len(trained)} to train on, {len(held_out)} held out.")
+    inputs = Inputs(codec, base, data, trained, held_out, data.notes | {"base_model": digest_of(base)})
+    if args.labels:
+        inputs.labels = sorted_labels(args, data.labels, data.notes["labels_read"])
+    if args.judge:
+        inputs.judge = load_scorer(args, codec, args.judge, args.judge_format, args.judge_class)
+    if args.labeler:
+        inputs.labeler = args.labeler if args.labeler == "browser" else load_function(args.labeler)
+    if args.reward:
+        inputs.reward = load_scorer(args, codec, args.reward, args.reward_format, args.reward_class)
     if args.reference_model:
-        inputs.reference = load_reference(args, codec, args.reference_model, length)
-    if not args.reward:
-        empty_classifier(model.config)  # so that a refusal comes before the training
-        return inputs
-    inputs.reward = load_scorer(args, codec, base, "--reward", args.reward)
-    if args.critic_from_reward and not isinstance(inputs.reward, RewardModel):
-        raise UserError("--critic-from-reward needs a reward model of these scripts, with the policy's vocabulary.")
-    if args.critic_from_reward and args.lora_rank and isinstance(inputs.reward, RewardModel):  # or all would train
-        extra("adapters").add_lora(inputs.reward.body.model, vars(args), rng(args.seed, "torch lora"))
+        inputs.reference = load_language_model(args, args.reference_model)
+        vocabulary = load_tokenizer(inputs.reference.model).vocab
+        require(vocabulary == codec.tokenizer.vocab, "--reference-model has another vocabulary.")
     return inputs
 
 
-def load_reference(args: Args, codec: Codec, name: str, length: int) -> LanguageModel:
-    with blame(f"cannot use {name} as a reference"):
-        require(load_tokenizer(name).get_vocab() == codec.tokenizer.get_vocab(), "its vocabulary is not --base-model's")
-        model = load_pretrained(transformers.AutoModelForCausalLM, name).requires_grad_(False)
-        return LanguageModel(model, None, args.temperature, length)
-
-
-def split_queries(args: Args, inputs: Inputs) -> None:
-    queries = inputs.queries or write_queries(args, inputs.codec, inputs.base)
-    held_out = held_out_queries(args, queries, inputs.labels)
-    inputs.queries = [query for query in queries if tuple(query) not in held_out]
-    inputs.held_out = [query for query in queries if tuple(query) in held_out] or inputs.queries
-    warning = "" if held_out else " Warning: no query is held out, so evaluation uses the training queries."
-    say(f"{len(inputs.queries)} queries to train on, {len(held_out)} held out.{warning}")
-
-
-def label_samples(args: Args, inputs: Inputs, run: Run, model: LanguageModel, wanted: range) -> None:
-    """Label samples of `model`, best of four, until labels.jsonl holds the `wanted` rows."""
-    codec, pool, unasked = inputs.codec, inputs.queries + inputs.held_out, list[tuple[Row, Tokens]]()
-    done = on_main(lambda: len(read_jsonl(run.folder / "labels.jsonl")))
-    purpose = on_main(extra("labelling").purpose, run.folder) if args.labeler else "label"
-    title = "Sampling for the labeler" if args.labeler else "Collecting mock labels, from the judge in place of people"
-    chunks = [wanted[start : start + 32] for start in range(0, len(wanted), 32)]
-    for chunk in progress([chunk for chunk in chunks if chunk.stop > done], title):
-        queries, uniforms = draw(args.seed, purpose, chunk, pool, 4 * args.response_length)
-        fourfold = [query for query in queries for _ in range(4)]
-        episodes = sample(args, codec, model, fourfold, uniforms.view(len(fourfold), -1, 2))
-        responses, _ = truncate(episodes.responses, codec.truncate, args.truncate_after)
-        rows: list[Row] = []
-        for query, group in zip(queries, responses.view(len(chunk), 4, -1).tolist(), strict=True):
-            texts = {"query": codec.query_text(query)} | {f"sample{i}": codec.response_text(group[i]) for i in range(4)}
-            tokens = [[token for token in row if token != PAD] for row in (query, *group)]
-            rows.append(texts | {"sampled_tokens": tokens, "query_hash": hex(names_of(query)[1])})
-        if args.labeler:
-            unasked += list(zip(rows, queries, strict=True))[max(0, done - chunk.start) :]
-        elif inputs.judge is not None:
-            scores = score(args, codec, inputs.judge, episodes, responses).view(-1, 4)
-            for row, four in zip(rows, scores, strict=True):
-                row.update(best=int(four.argmax()) if four.max() > four.min() else None, labeler=f"mock: {args.judge}")
-            on_main(run.append, "labels.jsonl", rows[max(0, done - chunk.start) :])
-    if unasked:
-        on_main(extra("labelling").ask, inputs.labeler, unasked, asdict(args), run.round, wanted)
+def question(codec: Codec, query: Query, responses: Tensor) -> Row:
+    """A row of labels.jsonl, as yet without its answer."""
+    tokens = [response[response != PAD].tolist() for response in responses.cpu()]
+    row: Row = {f"sample{index}": codec.response_text(response) for index, response in enumerate(tokens)}
+    side = "held_out" if query.held_out else "train"
+    return {"query": query.messages or query.text, **row, "split": side, "sampled_tokens": tokens}
 
 
 def collect_labels(args: Args, inputs: Inputs, run: Run, model: LanguageModel, wanted: range) -> Labels:
-    """Have the `wanted` rows of labels.jsonl labelled, on samples of `model`. Returns all labels so far."""
-    label_samples(args, inputs, run, model, wanted)
-    while args.labeler and on_main(extra("labelling").set_aside_if_all_skipped, run.folder):
-        label_samples(args, inputs, run, model, wanted)
-    held_out = {name for query in inputs.held_out for name in names_of(query)} if data_version(args) > 1 else None
-    rows = ((f"row {n}", row) for path in [run.folder / "labels.jsonl"] for n, row in enumerate(read_jsonl(path), 1))
-    return on_main(read_labels, args, inputs.codec, itertools.islice(rows, wanted.stop), held_out)
+    """The `wanted` rows of labels.jsonl. Those that it lacks are made now, each the best of four samples of `model`."""
+    codec = inputs.codec
+    path = run.folder / "labels.jsonl"
+    missing = range(len(on_main(read_jsonl, path)), wanted.stop)
+    run.pause()
+    if missing:
+        pool = inputs.queries + inputs.held_out
+        queries, uniforms = draw(args.seed, "label", missing, pool, 4 * args.response_length)
+        fourfold = [query for query in queries for _ in range(4)]
+        episodes = sample(args, codec, model, fourfold, uniforms.view(len(fourfold), -1, 2))
+        responses, _ = truncate(episodes.responses, codec.truncate, args.truncate_after)
+        rows = [question(codec, *pair) for pair in zip(queries, responses.split(4), strict=True)]
+        if inputs.judge and not inputs.labeler:
+            say("These are mock labels, from the judge in place of people.")
+            all_scores = score(args, codec, inputs.judge, episodes, responses).view(-1, 4).tolist()
+            for row, scores in zip(rows, all_scores, strict=True):
+                best = scores.index(max(scores)) if len(set(scores)) > 1 else None
+                row.update(best=best, judge_scores=scores, labeler=f"mock: {args.judge}")
+            on_main(run.append, "labels.jsonl", *rows)
+        else:
+            from rlhf_tools.features.labelling import ask
 
-
-def start_round(args: Args, inputs: Inputs, run: Run, stale: Scorer, wanted: range, update: int) -> None:
-    """Note how well the old reward model predicts the new labels, and forget its training."""
-    rows = on_main(read_jsonl, run.folder / "labels.jsonl")
-    parsed = [parse_label(args, inputs.codec, rows[index], Counter()) for index in wanted]
-    accuracy = evaluate_reward_model(args, stale, [x for x in parsed if isinstance(x, Label)]).get("accuracy")
-    if accuracy is not None:
-        say(f"The old reward model agrees with {accuracy:.0%} of the new labels.")
-    run.state = {name: value for name, value in run.state.items() if not re.fullmatch(r"reward\d*", name)}
-    run.state["rounds"].append({"update": update, "stale_accuracy": accuracy})
+            ask(inputs.labeler, rows, queries, run.folder)
+    rows = on_main(read_jsonl, path)[wanted.start : wanted.stop]
+    return sorted_labels(args, parse_labels(args, codec, rows, map(is_named_held_out, rows)), len(rows))
 
 
 # --- Bookkeeping ------------------------------------------------------------------------------------------------------
 
 
-class RewardTraining:
-    """Resumes one training of a reward model, logs and checkpoints its steps, then evaluates and saves it."""
-
-    def __init__(self, args: Args, inputs: Inputs, run: Run, labels: Labels, model: Any, optimizer: Any) -> None:
-        self.args, self.inputs, self.run = args, inputs, run
-        self.labels, self.model, self.optimizer = labels, model, optimizer
-        self.stage = f"reward{len(run.trainings) or ''}"  # each model has its own place in the checkpoint
-        run.trainings.append(self)
-        saved = run.restore(self.stage, model, optimizer)
-        self.done, self.started, self.finished = saved["step"], saved["step"] > 0, saved.get("adam", {}) is None
-        self.held_out = saved.get("held_out") or self.finished and self.run.state["rounds"][-1]["held_out"]
-
-    def base_samples(self, purpose: str) -> Episodes:
-        args, inputs, episodes = self.args, self.inputs, range(self.args.normalize_samples)
-        draws = draw(args.seed, f"{purpose} {self.run.round}", episodes, inputs.queries, args.response_length)
-        return sample(args, inputs.codec, inputs.base, *draws)
-
-    def steps(self, schedule: list[Item]) -> Iterator[Item]:
-        for step in progress(range(self.done, len(schedule)), "Reward model", self.done):
-            self.run.place = f"reward step {step}"
-            seed_torch(self.args.seed, "reward", self.run.state["reward_steps"])
-            yield schedule[step]
-        if not self.finished and self.labels.trained[0].kind != "best":  # while the scores are on the ratings' scale
-            self.held_out = evaluate_reward_model(self.args, self.model, self.labels.held_out)
-        self.run.place, self.run.unsaved = "", None  # gain and bias are about to change
-
-    def record(self, loss: float, lr: float) -> None:
-        row = {"train_reward/minibatch/loss": loss, "train_reward/minibatch/error": loss, "train_reward/lr": lr}
-        self.run.log("reward_metrics.jsonl", [{"global_step": self.run.state["reward_steps"], **row}])
-        self.run.state["reward_steps"] += 1
-        self.done += 1
-        self.run.remember(self.stage, self.done, self.model, self.optimizer, save=False)
-
-    def finish(self) -> None:
-        accelerator().unwrap_model(self.model, keep_fp32_wrapper=False)
-        (self.optimizer,) = accelerator().free_memory(self.optimizer)  # or it would keep the optimizer's state
-        held_out = self.held_out or evaluate_reward_model(self.args, self.model, self.labels.held_out)
-        self.run.state["rounds"][-1] |= {"labels": self.labels.counts(), "held_out": held_out}
-        self.as_trained = fingerprint(self.model)
-        if not self.finished:
-            self.run.remember(self.stage, self.done, self.model, None, save=True, held_out=held_out)
-        on_main(save_reward_model, self.args, self.inputs.codec, self.model, self.run.folder / "reward_model")
-        say(f"Reward model on {len(self.labels.held_out)} held-out labels: {one_line(held_out) or 'not evaluated'}.")
+def base_samples(args: Args, inputs: Inputs, purpose: str) -> Episodes:
+    draws = draw(args.seed, purpose, range(args.normalize_samples), inputs.queries, args.response_length)
+    return sample(args, inputs.codec, inputs.base, *draws)
 
 
-def keep_scorer(args: Args, inputs: Inputs, run: Run, scorer: Scorer) -> None:
-    """Make reward_model/ and the held-out figures those of `scorer`, unless it is the last model as it was trained."""
-    trainings, run.trainings, results, path = run.trainings, [], run.state["rounds"][-1], run.folder / "reward_model"
-    if not trainings or (scorer is trainings[-1].model and fingerprint(scorer) == trainings[-1].as_trained):
+def keep_scorer(args: Args, inputs: Inputs, run: Run, scorer: Scorer, results: Row | None = None) -> None:
+    """Make reward_model/ and the held-out figures those of `scorer`. Of an ensemble, the members are saved."""
+    version = digest_of(scorer) if isinstance(scorer, nn.Module) else None
+    if not run.reward_models or version == run.kept_scorer:
         return
-    results["held_out"] = evaluate_reward_model(args, scorer, trainings[-1].labels.held_out)
-    say(f"The scorer that was returned, on held-out labels: {one_line(results['held_out']) or 'not evaluated'}.")
-    if type(scorer) is RewardModel:
+    run.kept_scorer = version
+    results = results or evaluate_reward_model(args, scorer, run.labels.held_out)
+    run.state["rounds"][-1].update(labels=run.labels.counts(), reward_model=results)
+    say(f"Reward model on held-out labels: {one_line(results)}.")
+    path = run.folder / "reward_model"
+    if isinstance(scorer, RewardModel):
         return on_main(save_reward_model, args, inputs.codec, scorer, path)
-    parts = [x for x in scorer.modules() if isinstance(x, RewardModel)] if isinstance(scorer, nn.Module) else []
-    members = {f"member{n}": model for n, model in enumerate(parts or [x.model for x in trainings], 1)}
-    results["members"] = list(members)
-    say(f"It is no single reward model, so {path} holds its members: {', '.join(members)}.")
     on_main(shutil.rmtree, path)
-    for name, member in members.items():
-        on_main(save_reward_model, args, inputs.codec, member, path / name)
+    for number, member in enumerate(run.reward_models, 1):
+        on_main(save_reward_model, args, inputs.codec, member, path / f"member{number}")
 
 
 def reward_summary(run: Run) -> Row:
-    last = run.state["rounds"][-1]
-    summary = {"labels": last.get("labels") or Labels([], [], Counter()).counts()}
-    summary["mock_labels"] = "labels" in last and not run.args.labels and not run.args.labeler
-    return summary | {"reward_model": last.get("held_out", {}), "reward_model_members": last.get("members", [])}
+    return {"rounds": run.state["rounds"], **run.state["rounds"][-1]}
 
 
-def describe(codec: Codec, rollout: Rollout) -> dict[str, float]:
+def describe(codec: Codec, rollout: Rollout, judge: Scorer | None = None) -> dict[str, float]:
     """What the policy wrote and how it scored."""
-    texts = list(map(codec.response_text, rollout.truncated.tolist()))
-    pairs = [pair for row in rollout.truncated.tolist() for pair in itertools.pairwise(row) if PAD not in pair]
-    results = {
-        "score": rollout.scores.mean().item(),
-        "kl": rollout.kl.mean().item(),
-        "entropy": -rollout.logprobs.sum(1).mean().item(),
-        "penalty_rate": rollout.penalized.float().mean().item(),
-        "blank_rate": sum(map(is_blank, texts)) / len(texts),
-        "distinct_bigrams": len(set(pairs)) / max(len(pairs), 1),
+    responses = rollout.truncated.tolist()
+    bigrams = [pair for pair in chain(*map(pairwise, responses)) if PAD not in pair]
+    each = {
+        "score": rollout.scores,
+        "kl": rollout.kl,
+        "entropy": -rollout.logprobs.sum(1),
+        "penalty_rate": rollout.penalized,
+        "blank_rate": torch.tensor([is_blank(codec.response_text(response)) for response in responses]),
     }
-    if codec.eos is not None:
-        results["response_length"] = rollout.episodes.mask.sum(1).float().mean().item()
-        results["ended"] = 1 - truncate(rollout.episodes.responses, codec.eos, 0)[1].float().mean().item()
+    if codec.eos:
+        each["response_length"] = rollout.episodes.mask.sum(1)
+        each["ended"] = ~truncate(rollout.episodes.responses, codec.eos, 0)[1]
     if rollout.judge_scores is not None:
-        positive = [v > 0 and not is_blank(text) for v, text in zip(rollout.judge_scores.tolist(), texts, strict=True)]
-        results |= {"judge": rollout.judge_scores.mean().item(), "judge_positive": sum(positive) / len(texts)}
-    return results | rollout.episodes.notes
+        each["judge"] = rollout.judge_scores
+    if getattr(judge, "has_sign", False):
+        each["judge_positive"] = each["judge"] > 0
+    means = {name: values.float().mean().item() for name, values in each.items()}
+    return means | {"distinct_bigrams": len(set(bigrams)) / max(len(bigrams), 1)} | rollout.episodes.notes
 
 
-def shown(results: Row, judge: Scorer | None) -> Row:
-    has_sign = isinstance(judge, Classifier) and judge.model.config.num_labels == 2  # 0 parts good from bad in log odds
-    return {name: value for name, value in results.items() if name != "judge_positive" or has_sign}
+def update_metrics(args: Args, rollout: Rollout, results: Row, steps: list[Row], update: int) -> Row:
+    """Under the original's names."""
+    row = {f"objective/{name}": value for name, value in results.items()}
+    for name in dict.fromkeys(chain(*steps)):
+        row[f"ppo/{name}"] = statistics.fmean(step[name] for step in steps if name in step)
+    if "ppo/val/error" in row:
+        row["ppo/val/var_explained"] = 1 - row["ppo/val/error"] / (row.get("ppo/returns/var") or 1e-8)
+    done = update + 1
+    return row | {
+        "global_step": update,
+        "objective/kl_coef": rollout.kl_coef,
+        "objective/score_total": rollout.rewards.sum(1).mean().item(),
+        "elapsed/updates": done,
+        "elapsed/episodes": done * args.batch_size,
+        "elapsed/steps/serial": done * args.response_length,
+        "elapsed/steps/total": done * rollout.logprobs.numel(),
+    }
 
 
-def update_metrics(
-    args: Args, codec: Codec, rollout: Rollout, steps: list[dict[str, float]], update: int, kl_coef: float
-) -> dict[str, float]:
-    row = {"global_step": update, "objective/kl_coef": kl_coef}
-    row |= {f"objective/{name}": value for name, value in describe(codec, rollout).items()}
-    row["objective/score_total"] = rollout.rewards.sum(1).mean().item()
-    for name in dict.fromkeys(itertools.chain(*steps)):
-        row[f"ppo/{name}"] = float(np.mean([float(step[name]) for step in steps if name in step]))
-    if "ppo/val/error" in row and "ppo/returns/var" in row:
-        row["ppo/val/var_explained"] = 1 - row["ppo/val/error"] / (row["ppo/returns/var"] or 1e-8)
-    row["elapsed/updates"] = update + 1
-    row["elapsed/episodes"] = (update + 1) * args.batch_size
-    row["elapsed/steps/serial"] = row["elapsed/updates"] * args.response_length
-    row["elapsed/steps/total"] = row["elapsed/episodes"] * args.response_length
-    return row
+def timings(rollout: Rollout, began: float, started: float) -> Row:
+    """Seconds since PPO began, saving included, and this update's by phase."""
+    now = time.perf_counter()
+    return {
+        "elapsed/time": now - began,
+        "elapsed/fps": rollout.logprobs.numel() / (now - started),
+        "elapsed/time_sampling": rollout.episodes.made_at - started,
+        "elapsed/time_scoring": rollout.made_at - rollout.episodes.made_at,
+        "elapsed/time_training": now - rollout.made_at,
+        "elapsed/peak_gpu_gib": torch.cuda.max_memory_allocated() / 2**30,
+    }
 
 
-def sample_rows(codec: Codec, rollout: Rollout, count: int, **tags: Any) -> list[Row]:
-    queries, rows = rollout.episodes.sources or rollout.episodes.queries.tolist(), []
-    for row, response in enumerate(rollout.truncated[:count].tolist()):
-        texts = {"query": codec.query_text(queries[row]), "response": codec.response_text(response)}
-        judge = {} if rollout.judge_scores is None else {"judge": rollout.judge_scores[row].item()}
-        rows.append(tags | texts | {"score": rollout.scores[row].item(), "kl": rollout.kl[row].item()} | judge)
-    return rows
-
-
-def show(title: str, samples: list[Row]) -> None:
-    line = "\n  score {score:+5.2f}  KL {kl:z5.1f}  {end!r} -> {response!r}"  # !r keeps control characters harmless
-    say(title + "".join(line.format(end=row["query"][-60:], **row) for row in samples))
-
-
-def untouched(args: Args, codec: Codec, model: LanguageModel, name: str) -> LanguageModel:
-    """`model`, unless a copy of this script has changed its weights: then the same, loaded again."""
-    return model if fingerprint(model.model) == model.as_loaded else load_reference(args, codec, name, 0)
+def log_samples(run: Run, codec: Codec, rollout: Rollout, stage: str, update: int) -> None:
+    """Save some episodes, and show three."""
+    for index, query in enumerate(rollout.episodes.queries[:32]):
+        response = codec.response_text(rollout.truncated[index].tolist())
+        row = {"stage": stage, "global_step": update, "query": query.text, "response": response}
+        numbers = {"score": rollout.scores[index], "kl": rollout.kl[index]}
+        if rollout.judge_scores is not None:
+            numbers["judge"] = rollout.judge_scores[index]
+        on_main(run.append, "samples.jsonl", row | numbers)
+        if index < 3:
+            say(f"  {stage}, score {numbers['score']:+5.2f}: {query.text[-60:]!r} -> {response!r}")
 
 
 @torch.no_grad()
-def held_out_results(args: Args, inputs: Inputs, models: Models, initial: LanguageModel) -> tuple[Rollout, Row]:
-    """Every evaluation has the same queries and the same random draws."""
+def held_out_results(args: Args, inputs: Inputs, models: Models) -> tuple[Rollout, Row]:
+    """Always with the same queries and random draws, and with the KL from the model that the run started with."""
     _, uniforms = draw(args.seed, "evaluation", range(args.eval_episodes), inputs.held_out, args.response_length)
-    queries = list(itertools.islice(itertools.cycle(inputs.held_out), args.eval_episodes))
-    rollout = models.respond(args, inputs.codec, queries, uniforms)
-    is_known = models.reference is initial
-    logprobs = rollout.ref_logprobs if is_known else logprobs_under(args, initial, rollout.episodes)[0]
-    return rollout, describe(inputs.codec, rollout) | {"kl_initial": (rollout.logprobs - logprobs).sum(1).mean().item()}
+    queries = list(islice(cycle(inputs.held_out), args.eval_episodes))
+    rollout = replace(models, reference=inputs.base).respond(args, inputs.codec, queries, uniforms)
+    results = describe(inputs.codec, rollout, inputs.judge)
+    if inputs.reward:  # reports go by this, which no edit to the training's reward can move
+        scores = score(args, inputs.codec, inputs.reward, rollout.episodes, rollout.truncated)
+        results["raw_score"] = scores.mean().item()
+    return rollout, results
 
 
-def keep_if_best(args: Args, codec: Codec, run: Run, policy: LanguageModel, record: Row) -> Row:
-    """The record lies in best_policy/ itself, so that no stop can part the two. Of equals, the later is kept."""
-    path = run.folder / "best_policy/evaluation.json"
-    best = json.loads(path.read_bytes()) if path.exists() else run.state.get("best")
-    if best is not None and record["value"] < best["value"]:
-        return best
-    with atomic(path.parent) as partial:
-        save_policy(args, codec, policy, partial)
-        write_json(partial / path.name, record)
-    return record
-
-
-def record_evaluation(args: Args, inputs: Inputs, run: Run, models: Models, results: Row, updates: int) -> None:
-    """Log held-out results, and keep the policy if they are the best so far."""
-    by = "judge" if "judge" in results else "score"
-    record = {"global_step": updates, "by": by, "value": results[by]}
-    best = on_main(keep_if_best, args, inputs.codec, run, models.policy, record)
-    row = {"global_step": updates, "elapsed/episodes": updates * args.batch_size}
-    run.log("eval_metrics.jsonl", [row | {f"eval/{name}": number for name, number in results.items()}])
-    run.state |= {"best": best, "evaluated": updates}
-
-
+@dataclass
 class PolicyTraining:
-    """Resumes a policy's loop, and has what that loop calls to evaluate, time, log and checkpoint."""
+    """Resumes a policy's loop, and has what that loop calls to evaluate, log and checkpoint."""
 
-    def __init__(self, args: Args, inputs: Inputs, run: Run, models: Models, optimizer: Any) -> None:
-        self.args, self.inputs, self.run, self.models, self.optimizer = args, inputs, run, models, optimizer
-        self.trained = accelerator().unwrap_model(models.learner)
-        saved = run.restore("ppo", self.trained, optimizer)
-        self.done, self.finished = saved["step"], saved.get("last", False)
-        self.kl_coef, self.elapsed = saved.get("kl_coef", args.kl_coef), saved.get("elapsed", 0.0)
+    args: Args
+    inputs: Inputs
+    run: Run
+    models: Models
+    optimizer: Optimizer
 
-    def remaining(self) -> Iterable[int]:
-        updates = progress(range(self.done, self.args.updates), "Updates", self.done)
-        return itertools.takewhile(lambda _: not self.finished, updates)  # --target-score may end them early
+    def __post_init__(self) -> None:
+        self.trained = accelerator().unwrap_model(self.models.learner)
+        self.stage = self.run.restore("ppo", self.trained, self.optimizer)
+        self.kl_coef: float = self.stage.get("kl_coef", self.args.kl_coef)
+        self.began = time.perf_counter() - self.stage.get("elapsed", 0)
+
+    def remaining(self) -> Iterator[int]:
+        for update in progress(range(self.stage["step"], self.args.updates), "Updates"):
+            if not self.stage.get("reached_target"):
+                yield update
+        self.run.pause()
 
     def evaluate(self) -> None:
-        args, inputs, run = self.args, self.inputs, self.run
-        if run.state.get("evaluated") != self.done:  # the checkpoint may have been saved after this evaluation
-            run.place = f"evaluation before update {self.done}"
-            initial = untouched(args, inputs.codec, inputs.base, args.base_model)
-            _, results = held_out_results(args, inputs, self.models, initial)
-            record_evaluation(args, inputs, run, self.models, results, self.done)
-            say(f"Held out, after {self.done} updates: {one_line(shown(results, inputs.judge))}")
-            run.place = ""
+        evaluate_and_keep_best(self.args, self.inputs, self.run, self.models, self.stage["step"])
 
     def start_update(self) -> None:
-        self.run.place, self.started = f"update {self.done}", time.perf_counter()
-        seed_torch(self.args.seed, "update", self.done)
+        self.run.start_step(self.stage)
+        self.started = time.perf_counter()
 
-    def log(self, rollout: Rollout, steps: list[dict[str, float]], metrics: Row | None = None) -> None:
+    def log(self, rollout: Rollout, steps: list[Row], metrics: Row | None = None) -> None:
         """`steps` are averaged and logged under ppo/, and `metrics` as they are."""
-        args, codec, update = self.args, self.inputs.codec, self.done
-        row = update_metrics(args, codec, rollout, steps, update, self.kl_coef) | (metrics or {})
-        times = np.diff([self.started, rollout.episodes.made_at, rollout.made_at, time.perf_counter()]).tolist()
-        self.elapsed += sum(times)
-        row |= {"elapsed/time": self.elapsed, "elapsed/fps": args.batch_size * args.response_length / sum(times)}
-        row |= {f"elapsed/time_{name}": x for name, x in zip(("sampling", "scoring", "training"), times, strict=True)}
-        if PartialState().device.type == "cuda":
-            row["elapsed/peak_gpu_gib"] = torch.cuda.max_memory_allocated() / 2**30
-        self.run.log("metrics.jsonl", [row])
+        args = self.args
+        update = self.stage["step"]
+        results = describe(self.inputs.codec, rollout, self.inputs.judge)
+        row = update_metrics(args, rollout, results, steps, update) | timings(rollout, self.began, self.started)
+        self.run.log("metrics.jsonl", row | (metrics or {}))
         if update % args.sample_interval == 0:
-            samples = sample_rows(codec, rollout, 8, stage="train", global_step=update)
-            self.run.log("samples.jsonl", samples)
-            show(f"Update {update}: {one_line(shown(describe(codec, rollout), self.inputs.judge))}", samples[:3])
-        if args.target_score is not None and row["objective/score"] >= args.target_score:
-            say(f"Update {update} reached --target-score {args.target_score}.")
-            self.finished = True
+            say(f"Update {update}: {one_line(results)}")
+            log_samples(self.run, self.inputs.codec, rollout, "train", update)
+            if row.get("ppo/grad_norm") == 0:
+                say("There is no signal: the scores that are compared are all equal, so the policy stays as it is.")
+        reached_target = args.target_score is not None and results["score"] >= args.target_score
+        self.stage.update(reached_target=reached_target, elapsed=row["elapsed/time"])
 
     def checkpoint(self) -> None:
-        """Count the update as done. It is written at --save-interval, after ten minutes, and at a stop or fault."""
-        self.done += 1
-        self.finished |= self.done == self.args.updates
-        state = dict(kl_coef=float(self.kl_coef), elapsed=self.elapsed, last=self.finished)
-        self.run.remember("ppo", self.done, self.trained, self.optimizer, save=self.finished, **state)
-        self.run.place = ""
+        """Count the update as done. It is saved when that is due, and at any stop."""
+        self.stage["kl_coef"] = float(self.kl_coef)
+        self.run.end_step(self.stage, self.trained, self.optimizer)
 
 
-def evaluate_policy(args: Args, inputs: Inputs, run: Run, models: Models) -> Row:
-    """The model that the run started with and the policy, side by side on held-out queries."""
-    codec, updates, results = inputs.codec, run.state["ppo"]["step"], {}
-    run.place = f"evaluation after update {updates - 1}"
-    initial = untouched(args, codec, inputs.base, args.base_model)
-    reference = untouched(args, codec, inputs.reference, str(args.reference_model)) if inputs.reference else initial
-    stages = [("before", replace(models, policy=initial, reference=reference)), ("after", models)]
-    for stage, answering in progress(stages, "Evaluating"):
-        rollout, results[stage] = held_out_results(args, inputs, answering, initial)
-        samples = sample_rows(codec, rollout, 32, stage=stage, global_step=updates)
-        run.log("samples.jsonl", samples)
-        show(f"{stage.capitalize()} training, on held-out queries:", samples[:4])
-    say(f"\n{f'{args.eval_episodes} held-out episodes':24}{'before':>9}{'after':>9}")
-    for name, before in shown(results["before"], inputs.judge).items():
-        say(f"{name:24}{before:z9.2f}{results['after'].get(name, math.nan):z9.2f}")
-    return results | {"judge_has_sign": "judge_positive" in shown(results["before"], inputs.judge)}
+def evaluate_and_keep_best(args: Args, inputs: Inputs, run: Run, models: Models, update: int) -> None:
+    """Log held-out results, and keep the policy if they are the best so far. Of equals, the later is kept."""
+    earlier = on_main(read_jsonl, run.folder / "eval_metrics.jsonl")
+    if not inputs.held_out or any(row["global_step"] == update for row in earlier):
+        return
+    _, results = held_out_results(args, inputs, models)
+    say(f"Held out, after {update} updates: {one_line(results)}")
+    row = {f"eval/{name}": value for name, value in results.items()} | {"global_step": update}
+    run.log("eval_metrics.jsonl", row)
+    by = min(row.keys() & {"eval/judge", "eval/raw_score", "eval/score"})
+    if all(row[by] >= other[by] for other in earlier):
+        on_main(save_policy, args, inputs.codec, models.policy, run.folder / "best_policy")
+        on_main(write_json, run.folder / "best_policy/evaluation.json", row)
 
 
 def save_and_evaluate(args: Args, inputs: Inputs, run: Run, models: Models) -> Row:
     """In that order, so that a failing judge does not cost the model. Returns the summary."""
     on_main(save_policy, args, inputs.codec, models.policy, run.folder / "policy")
-    if any(hasattr(layer, "get_base_layer") for layer in models.policy.modules()):
-        on_main(extra("adapters").save, clone(models.policy.model), args.base_model, run.folder / "adapter")
-    summary = reward_summary(run) | evaluate_policy(args, inputs, run, models)
-    if args.eval_interval or on_main((run.folder / "best_policy").exists):
-        record_evaluation(args, inputs, run, models, summary["after"], run.state["ppo"]["step"])
-        summary["best_policy"] = run.state["best"]
-    return summary | ({} if args.initial_labels is None else {"rounds": run.state["rounds"]})
+    summary = reward_summary(run)
+    if not inputs.held_out:
+        return summary
+    update = run.state["stages"]["ppo"]["step"]
+    if digest_of(inputs.base) != inputs.digests["base_model"]:  # a copy of this script has moved its reference
+        inputs.base = load_language_model(args, args.base_model)
+    if args.eval_interval:
+        evaluate_and_keep_best(args, inputs, run, models, update)
+    for stage, answering in ("before", replace(models, policy=inputs.base)), ("after", models):
+        rollout, summary[stage] = held_out_results(args, inputs, answering)
+        log_samples(run, inputs.codec, rollout, stage, update)
+    say("\nHeld out                   before    after")
+    for name, before in summary["before"].items():
+        say(f"{name:24}{before:z9.2f}{summary['after'][name]:z9.2f}")
+    return summary
 
 
 # --- The command line -------------------------------------------------------------------------------------------------
 
+FREE_ON_RESUME = "output_dir resume save_interval micro_batch_size threads compile dry_run track wandb_project exp_name"
+FREE_ON_RESUME += " encoding eval_interval share_code preset open_settings"  # these settings change no result
 
-def check_args(args: Args) -> None:
-    words = {"gt": "more than", "ge": "at least", "lt": "less than", "le": "at most"}
-    for name, allowed in get_type_hints(type(args), include_extras=True).items():
-        try:
-            if isinstance(value := vars(args).get(name), int | float):
-                pydantic.TypeAdapter(allowed, config={"allow_inf_nan": False}).validate_python(value)
-        except pydantic.ValidationError as error:
-            limits = [f"{words.get(key, key)} {limit:,}" for key, limit in error.errors()[0].get("ctx", {}).items()]
-            raise UserError(f"--{name.replace('_', '-')} must be {''.join(limits) or 'finite'}, not {value}") from None
-    can_truncate = args.truncate_text is None or args.truncate_after < args.response_length
-    require(can_truncate, f"--truncate-after must be below --response-length {args.response_length}.")
-    require(not (args.labels and args.labeler), "--labels and --labeler are two sources of labels. Give one.")
-    require(args.output_dir or not args.resume, "--resume needs the --output-dir of the run to continue.")
-    if not args.labels and not args.reward:
-        require(args.labeler or args.judge, "there is nothing to learn from. Give --labels, --labeler or --judge.")
-        require(args.num_labels <= 10**7, "--num-labels must be at most 10,000,000 where a run collects them.")
-    require(not (args.reward and args.labeler), "--reward takes the place of labels. Drop it or --labeler.")
-    require(args.batch_size % args.minibatches == 0, f"--minibatches must divide --batch-size {args.batch_size}.")
-    if args.compile:
-        extra("compiling", "--compile")
-    is_stable = args.kl_target is None or 0.2 * args.batch_size < args.kl_horizon
-    require(is_stable, "--kl-horizon must exceed a fifth of --batch-size, or the coefficient could turn negative.")
-    if args.initial_labels is not None:
-        require(not (args.labels or args.reward), "--initial-labels collects labels, so drop --labels and --reward.")
-        is_enough = args.num_labels - args.initial_labels >= args.retrainings
-        require(is_enough, "--num-labels must exceed --initial-labels by at least one for each of --retrainings.")
+
+def validated(settings: type[Args], values: Row) -> Args:
+    """Settings from `values`, each checked against its field's type, and converted to it."""
+    try:
+        return TypeAdapter(settings).validate_python(values)
+    except ValidationError as error:
+        raise UserError("--{loc[0]} {input}: {msg}.".format(**error.errors()[0]).replace("_", "-")) from None
+
+
+def settle_args(args: Args) -> None:
+    """Let the open settings follow the explicit ones, and check the flags against each other."""
+    if not args.open_settings >= {"labels", "labeler", "reward"}:
+        choose(args, "as you bring your own preferences", judge=None)
+    if not args.open_settings >= {"judge", "labeler", "reward"}:
+        choose(args, "as you bring your own preferences", labels=None)
+    trained_for = read_json(Path(reward_model_in(args.reward or "-"), "config.json")).get("trained_for", {})
+    if "queries" not in args.open_settings:
+        trained_for.pop("query_length", None)
+    choose(args, "as --reward was trained", **trained_for)
+    if args.chat:
+        choose(args, "as a chat model ends its turn", stop_at_eos=True)
+    if args.lora_rank:
+        choose(args, "as adapters are cheap", trainable_layers=None)
+
+    is_offline = args.labels or args.reward
+    require(is_offline or args.labeler or args.judge, "there is nothing to learn from. Give --labels or --judge.")
+    require(not (is_offline and (args.labeler or args.initial_labels)), "--labels and --reward rule out new labels.")
+    require(not args.kl_target or args.batch_size < 5 * args.kl_horizon, "--kl-horizon must exceed --batch-size / 5.")
+    require((args.initial_labels or 0) < args.num_labels, "--num-labels must exceed --initial-labels.")
+
+
+def run_to_resume(args: Args) -> Row:
+    """The args.json of the run in --output-dir, if there is one. A run never overwrites another."""
+    folder = Path(args.output_dir)
+    record = read_json(folder / "args.json")
+    is_taken = record or any((folder / name).exists() for name in (*LOGS, "labels.jsonl", "policy", "reward_model"))
+    require(not is_taken or (record and args.resume), f"{folder} holds a run. Pass --resume, or another --output-dir.")
+    return record
+
+
+def require_same(now: Row, before: Row, alternative: Row) -> None:
+    """Each value must be what a stopped run had, or its `alternative` spelling."""
+    changed = {
+        name: before[name] for name in now if now[name] not in (before.get(name, now[name]), alternative.get(name))
+    }
+    require(not changed, f"cannot resume, because the run had other values of these: {changed}.")
 
 
 def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
-    """Parse twice: for the preset, then on top of it, so that explicit flags win. `settings` may extend Args."""
-    argv = process.as_switches(argv, settings) if (process := extra("process")) else argv  # for `wandb agent`
-    given = tyro.cli(settings, args=[word for word in argv if word not in ("-h", "--help")])
-    automatic: Any = ("paper", "there is a") if PartialState().device.type == "cuda" else ("small", "there is no")
-    preset, reason = (automatic[0], f"{automatic[1]} CUDA GPU") if given.preset == "auto" else (given.preset, "asked")
-    own = () if settings is Args else inspect.get_annotations(settings)  # its own defaults win over the preset's
-    defaults = settings(**{name: x for name, x in vars(default_args(given.task, preset)).items() if name not in own})
-    defaults.judge = None if given.labels or given.reward else defaults.judge
-    defaults.labels = None if given.judge or given.labeler or given.reward else defaults.labels
-    defaults.num_labels = 10**9 if given.labels and preset == "small" else defaults.num_labels  # no cap on real labels
-    defaults.trainable_layers = None if given.lora_rank else defaults.trainable_layers  # adapters are cheap enough
-    vars(defaults).update(on_main(old.own_preset, vars(given)) if given.resume and (old := extra("old_runs")) else {})
-    args = replace(tyro.cli(settings, args=argv, default=defaults), preset=preset)
-    for name in "query_prefix", "query_suffix", "start_text", "end_text", "truncate_text":
-        setattr(args, name, vars(args)[name] and vars(args)[name].replace("\\n", "\n"))  # hard to type in a shell
-    say(f"Preset {preset}, as {reason}. Task {args.task}, seed {args.seed}, base model {args.base_model}.")
+    """Parse twice: for the preset or the run to resume, then on top of that, so that explicit flags win."""
+    first = tyro.cli(settings, args=[word for word in argv if word not in ("-h", "--help")])
+    record = on_main(run_to_resume, first)
+    preset = record.get("preset", first.preset).replace("auto", "paper" if device().type == "cuda" else "small")
+    own = inspect.get_annotations(settings) if settings is not Args else {}  # these defaults beat the preset's
+    values = {name: value for name, value in preset_settings(first.task, preset).items() if name not in own}
+    defaults = validated(settings, record | record.get("paths", {}) or values)
+    args = validated(settings, vars(tyro.cli(settings, args=argv, default=defaults)) | {"preset": preset})
+    say(f"Preset {preset}, task {args.task}, seed {args.seed}, base model {args.base_model}.")
+    if record:
+        require_same(
+            {name: vars(args)[name] for name in vars(args) if name not in FREE_ON_RESUME.split()},
+            vars(defaults),
+            record,
+        )
+    else:
+        explicit = re.findall(r" __(?:no_)?(\w+)", " ".join(["", *argv]).replace("-", "_"))
+        args.open_settings = frozenset(vars(args)).difference(explicit, own)
+    settle_args(args)
     return args
 
 
 def set_up_process(args: Args) -> None:
-    if process := extra("process"):
-        process.tune(args.threads)
-    else:
-        torch.set_num_threads(args.threads or torch.get_num_threads())
-        say(f"Running without the speed-ups of rlhf_tools, with --threads {torch.get_num_threads()}.")
-    is_joined = int(os.environ.get("WORLD_SIZE", 1)) == PartialState().num_processes
+    """Refuse a launch that would give other results, or take days, in silence."""
+    is_joined = int(os.environ.get("WORLD_SIZE", 1)) == accelerator().num_processes
     require(is_joined, "several processes were started but did not join one group. On CPUs, set ACCELERATE_USE_CPU=1.")
-    is_plain = accelerator().distributed_type == PartialState().distributed_type
-    require(is_plain and accelerator().gradient_accumulation_steps == 1, "launch without sharding or accumulation.")
+    is_usable = torch.cuda.is_available() or not torch.cuda.device_count()
+    require(is_usable, "torch cannot use this machine's GPU. Update its driver, or set CUDA_VISIBLE_DEVICES=''.")
+    torch.set_num_threads(args.threads or torch.get_num_threads())
+    torch.set_float32_matmul_precision("high" if device().type == "cuda" else "highest")  # TF32
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it is no faster, and takes a second to plan each new length
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    torch.set_float32_matmul_precision("high" if PartialState().device.type == "cuda" else "highest")  # TF32
-    if args.output_dir is None:
-        name = f"runs/{args.task}-seed{args.seed}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(2).hex()}"
-        args.output_dir = on_main(str, name)
 
 
-def train(args: Args, algorithm: Callable[..., Row] | None = None) -> Row | None:
-    """Load the inputs, and run `experiment`, or another `algorithm`, in the run's folder. Returns the summary."""
-    facts = {"algorithm": getattr(algorithm, "__name__", None), "mixed_precision": mixed_precision()}
-    if saved := on_main(check_folder, args, Path(str(args.output_dir)), facts):
-        vars(args).update(saved["inherited"])
-    inputs, plots, advice, records = load_inputs(args), extra("plots"), extra("advice"), extra("records")
+def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | None:
+    """Load the inputs, and run `algorithm` in the run's folder. Returns the summary."""
+    args.output_dir = args.output_dir or on_main(str, f"runs/{args.task}-{datetime.now():%Y%m%d-%H%M%S-%f}")
+    summary = on_main(read_json, Path(args.output_dir, "summary.json"))
+    if summary:
+        say("This run has already finished.")
+        return summary
+    record = on_main(run_to_resume, args)
+    if record and record["format_version"] != FORMAT_VERSION:
+        from rlhf_tools.runs.migration.migrate import migrate
+
+        record = migrate(args, load_inputs, clean_text, on_main)
+    inputs = load_inputs(args)
+    inputs.digests.update(stage=STAGE, algorithm=algorithm.__name__, mixed_precision=accelerator().mixed_precision)
+    require_same(inputs.digests, record.get("digests", {}), {})
+    if HAS_TOOLS:
+        from rlhf_tools.runs.rehearsal import rehearse
+        from rlhf_tools.speed.memory import rows_that_fit
+
+        lengths = args.query_length, args.response_length
+        args.micro_batch_size = args.micro_batch_size or rows_that_fit(inputs.base.model, *lengths)
+        save = functools.partial(save_reward_model, args, inputs.codec, RewardModel(inputs.base.body, rng(0, "")))
+        rehearse(inputs, save, args.dry_run)  # so that what would fail at the end of the run fails now
     if args.dry_run:
-        say(f"{json.dumps(asdict(args), indent=2, default=str)}\nDigests of the data: {inputs.digests}")
+        say(pprint.pformat(vars(args)))
         return None
-    code = records and records.read_code(__file__, algorithm, vars(args))
-    with closing(Run(args, inputs.digests | facts, code)) as run:
-        if on_main((path := run.folder / "summary.json").exists):
-            say(f"The run in {run.folder} has already finished.")
-            return on_main(lambda: json.loads(path.read_text()))
-        try:
-            seed_torch(args.seed, "start")
-            split_queries(args, inputs)
-            summary = (algorithm or experiment)(args, inputs, run)
-        except BaseException as error:
-            if run.unsaved is not None and PartialState().is_main_process:  # alone, because the others may be gone
-                with suppress(UserError):  # the first fault is the one to report
-                    run.save_checkpoint(run.unsaved)
-            if advice:
-                advice.on_failure(error, args.rows_per_pass)
-            require(not (run.place and isinstance(error, UserError)), f"{run.place}: {error}")
-            raise
-        run.track({f"{x}/{name}": y for x in ("after", "reward_model") for name, y in summary.get(x, {}).items()})
-        if plots:
-            on_main(plots.plot_curves, run.folder)
-        on_main(write_json, path, summary)  # last, because it marks the run as finished
-    outputs = {"Policy": "policy", "Adapter": "adapter", "Reward model": "reward_model", "Curves": "curves.png"}
-    say("".join(f"\n{title}: {run.folder / x}" for title, x in outputs.items() if (run.folder / x).exists()))
+
+    run = Run(args, inputs)
+    undo.callback(run.lock.release)
+    if args.track:
+        on_main(run.start_wandb)
+    if HAS_TOOLS:
+        from rlhf_tools.runs.records import recorded
+
+        undo.enter_context(recorded(run.folder, inputs, __file__, algorithm, run.wandb))  # code, curves and findings
+    undo.callback(run.save)  # so that no exception loses a finished step
+    with suppress(ValueError):  # only the main thread gets signals
+        for number in signal.SIGINT, signal.SIGTERM:
+            undo.callback(signal.signal, number, signal.signal(number, run.interrupt))
+    summary = algorithm(args, inputs, run)
+    on_main(write_json, run.folder / "summary.json", summary)  # last, because it marks the run as finished
+    say(f"\nThe models and logs are in {run.folder}.")
     return summary
 
 
 def main(argv: list[str] | None = None, settings: type[Args] = Args, algorithm: Any = None) -> Row | None:
     """Given `argv`, returns the summary. Another file can bring `settings`, and an `algorithm` for `experiment`."""
-    words, process, stops, hint = sys.argv[1:] if argv is None else argv, extra("process"), extra("stops"), ""
+    words = sys.argv[1:] if argv is None else list(argv)
     try:
-        with process.borrowed(accelerator.cache_clear) if process else nullcontext():  # as a notebook would expect
-            avoids_mps = torch.backends.mps.is_available() and "ACCELERATE_TORCH_DEVICE" not in os.environ  # untried
-            patience = None if stops else timedelta(days=1)  # for the process that downloads and reads
-            PartialState(avoids_mps or parse_flag_from_env("ACCELERATE_USE_CPU"), timeout=patience)
-            check_args(args := parse_args(words, settings))
+        with blame("this run", ()), ExitStack() as undo:
+            is_sharded = parse_flag_from_env("ACCELERATE_USE_FSDP") or parse_flag_from_env("ACCELERATE_USE_DEEPSPEED")
+            require(not is_sharded, "FSDP and DeepSpeed are not supported. For a large model, use --lora-rank.")
+            if HAS_TOOLS:
+                from rlhf_tools.speed.process import tuned
+
+                undo.enter_context(tuned(words, accelerator.cache_clear))  # and then puts back what a run changes
+            args = parse_args(words, settings)
             set_up_process(args)
-            hint = f"To go on from the last checkpoint, add --output-dir {args.output_dir} --resume."
-            with stops.deferring(words, args.output_dir) if stops else nullcontext():
-                summary = train(args) if algorithm is None else train(args, algorithm)
-            return None if argv is None else summary
+            summary = train(args, algorithm or experiment, undo)
     except UserError as error:
-        rank = int(os.environ.get("RANK", 0))
-        time.sleep(2 if rank else 0)  # if the first process has the same error, the launcher ends this one meanwhile
-        print(f"Error{f' in process {rank}' if rank else ''}: {error}", file=sys.stderr, flush=True)
+        say(f"Error: {error}", sys.stderr)
         sys.exit(2)
     except KeyboardInterrupt:
-        say(f"\nInterrupted. {hint}")
         sys.exit(130)
+    return None if argv is None else summary
 
 
 if __name__ == "__main__":
     main()
-    PartialState().destroy_process_group()
-else:
-    with suppress(ImportError):  # for programs that import a name which only an earlier release defined here
-        importlib.import_module("rlhf_tools.released").add_names(globals())
+    accelerator().end_training()  # only after success: it would wait for a process that has failed

@@ -3,21 +3,22 @@
 python benchmark/algorithms.py runs/algorithms
 """
 
-import math
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
-from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 
-from rlhf_tools.intervals import mean_interval, plus_minus
-from rlhf_tools.run_records import folder_runs
-from rlhf_tools.verdict import smoothed
+from rlhf_tools.commands.command_line import run_tool, split_flags
+from rlhf_tools.commands.intervals import mean_interval, plus_minus
+from rlhf_tools.commands.run_groups import folder_runs, smoothed
+from rlhf_tools.errors import UserError
 
+ROOT = Path(__file__).resolve().parents[1]
 # One KL coefficient for all: RLOO's and GRPO's own would take them far beyond the KL that the others reach.
-RUN = "--preset small --num-labels 448 --total-episodes 896 --lr 5e-4 --kl-coef 0.15 --eval-episodes 256"
+RUN = "--preset small --num-labels 448 --total-episodes 896 --lr 5e-4 --kl-coef 0.15 --kl-target None"
+RUN += " --eval-episodes 256"
 ALGORITHMS = {
     "ppo": ("train_policy_sentiment.py", []),
     "rloo": ("examples/rloo.py", ["--group-size", "4"]),
@@ -45,7 +46,7 @@ def draw(output_dir: Path) -> None:
     print(f"\n{'held out':12}{'judge':>16}{'share positive':>16}{'KL':>16}{'distinct bigrams':>18}")
     for index, name in enumerate(ALGORITHMS):
         runs = [run for run in folder_runs(output_dir / name) if run.finished]
-        kl, judge = (np.mean([smoothed(run, f"objective/{x}", math.inf) for run in runs], 0) for x in ("kl", "judge"))
+        kl, judge = (np.mean([smoothed(run, f"objective/{x}") for run in runs], 0) for x in ("kl", "judge"))
         axes.plot(kl, judge, color=f"C{index}", label=name)
         ends = {x: [run.held_out[x] for run in runs] for x in ("judge", "judge_positive", "kl", "distinct_bigrams")}
         axes.plot(ends["kl"], ends["judge"], "o", color=f"C{index}", markerfacecolor="white")

@@ -10,16 +10,16 @@ import runpy
 from pathlib import Path
 
 import numpy as np
-from checkout import ROOT, run_tool, split_flags
 from matplotlib.figure import Figure
 
 import train_policy_sentiment as script
 from overoptimisation import FAR
 from ratings import POLICY, fit, split_ratings
-from rlhf_tools.intervals import mean_interval, plus_minus
-from rlhf_tools.run_records import folder_runs
-from rlhf_tools.verdict import smoothed
+from rlhf_tools.commands.command_line import run_tool, split_flags
+from rlhf_tools.commands.intervals import mean_interval, plus_minus
+from rlhf_tools.commands.run_groups import folder_runs, smoothed
 
+ROOT = Path(__file__).resolve().parents[1]
 KINDS = ("single", "mean", "worst")
 READ_AT = (5, 10, 15)  # the KLs in the printed table
 
@@ -28,7 +28,7 @@ def optimise(folder: Path, members: list[Path], kind: str, seed: int, words: lis
     """PPO against the first of `members`, or against all of them as examples/ensemble.py combines them."""
 
     def against_members(args: script.Args, inputs: script.Inputs, run: script.Run) -> script.Row:
-        others = [script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(path)) for path in members[1:]]
+        others = [script.load_scorer(args, inputs.codec, str(path), None, None) for path in members[1:]]
         combine = runpy.run_path(str(ROOT / "examples/ensemble.py"))["Ensemble"]
         inputs.reward = combine([inputs.reward, *others], worst=kind == "worst")
         return script.experiment(args, inputs, run)
@@ -46,7 +46,7 @@ def draw(folder: Path) -> None:
     for axes, kind in zip(figure.subplots(1, len(KINDS), sharex=True, sharey=True), KINDS, strict=True):
         rows = []
         for run in (run for run in folder_runs(folder / "ensembles" / kind) if run.finished):
-            kl, score, judge = (smoothed(run, f"objective/{name}", math.inf) for name in ("kl", "score", "judge"))
+            kl, score, judge = (smoothed(run, f"objective/{name}") for name in ("kl", "score", "judge"))
             lines = axes.plot(kl, score, "C1--", alpha=0.8) + axes.plot(kl, judge, "C0", alpha=0.8)
             read = np.interp(READ_AT, np.maximum.accumulate(kl), judge, right=math.nan)
             rows.append([*read, *(run.held_out[name] for name in ("judge", "kl", "distinct_bigrams"))])

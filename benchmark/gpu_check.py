@@ -9,13 +9,16 @@ import statistics
 import subprocess
 import sys
 from importlib.metadata import version
+from pathlib import Path
 from typing import Literal
 
 import torch
-from checkout import ROOT, UserError, run_tool
 
+from rlhf_tools.commands.command_line import run_tool
+from rlhf_tools.errors import UserError
 from speed import Workload, measure
 
+ROOT = Path(__file__).resolve().parents[1]
 Precision = Literal["fp32", "bf16", "fp16"]
 TEST_FILES = [f"tests/test_{name}.py" for name in ("parity", "models", "training", "gpus")]
 # The others are chosen by their precision's name. test_queries needs GPT-2's tokenizer from the Hub.
@@ -43,7 +46,7 @@ def timing(work: Workload) -> list[str]:
         print(error)
         return ["FAILED", "", "", "", ""]
     phases = [statistics.mean(row[f"elapsed/time_{x}"] for row in rows) for x in ("sampling", "scoring", "training")]
-    memory = f"{rows[-1]['elapsed/peak_gpu_gib']:.1f} GiB" if "elapsed/peak_gpu_gib" in rows[-1] else ""
+    memory = f"{rows[-1]['elapsed/peak_gpu_gib']:.1f} GiB" if rows[-1]["elapsed/peak_gpu_gib"] else ""
     return [f"{work.batch_size / sum(phases):.2f}", *(f"{seconds:.2f} s" for seconds in phases), memory]
 
 

@@ -7,12 +7,15 @@ import random
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from checkout import ROOT, UserError, run_tool, split_flags
+from rlhf_tools.commands.command_line import run_tool, split_flags
+from rlhf_tools.errors import UserError
+from rlhf_tools.files import read_log
 
-from rlhf_tools.run_records import read_log
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def results(folder: Path) -> dict[str, Any]:
@@ -21,6 +24,16 @@ def results(folder: Path) -> dict[str, Any]:
     for path in folder.glob("*.jsonl"):
         found[path.name] = [{k: v for k, v in row.items() if not k.startswith("elapsed/")} for row in read_log(path)]
     return found
+
+
+def progress_of(folder: Path) -> list[list[Any]]:
+    return [read_log(folder / name) for name in ("reward_metrics.jsonl", "metrics.jsonl")]
+
+
+def versions(folder: Path, pattern: str) -> set[tuple[Path, int]]:
+    with suppress(FileNotFoundError):  # a save has just renamed it
+        return {(path, path.stat().st_mtime_ns) for path in folder.glob(pattern)}
+    return set()
 
 
 def kill_and_resume(output_dir: Path, /, flags: str = "", kills: int = 20, seed: int = 0) -> None:
@@ -44,18 +57,19 @@ def kill_and_resume(output_dir: Path, /, flags: str = "", kills: int = 20, seed:
     started = time.monotonic()
     if subprocess.call([*command, unbroken], stdout=subprocess.DEVNULL):
         raise UserError("the unbroken run failed; its message is above.")
-    between_saves = (time.monotonic() - started) / int(max(unbroken.glob("checkpoints/*.pt")).stem)
+    between_saves = (time.monotonic() - started) / sum(map(len, progress_of(unbroken)))
     for kill in range(kills):
-        pattern = "checkpoints/.partial*/*" if kill % 2 else "checkpoints/*.pt"
-        before, process = set(killed.glob(pattern)), subprocess.Popen([*command, killed], stdout=subprocess.DEVNULL)
-        while process.poll() is None and not set(killed.glob(pattern)) - before:
+        pattern = "checkpoints/.partial*/*" if kill % 2 else "checkpoints/last.pt"
+        before = versions(killed, pattern)
+        process = subprocess.Popen([*command, killed], stdout=subprocess.DEVNULL)
+        while process.poll() is None and not versions(killed, pattern) - before:
             time.sleep(0.001)
         time.sleep(0 if kill % 2 else generator.uniform(0, 2 * between_saves))
         if process.poll() is not None:
             raise UserError(f"the run ended with code {process.returncode} after {kill} kills.")
         process.kill()
         process.wait()
-        steps = [len(read_log(killed / name)) for name in ("reward_metrics.jsonl", "metrics.jsonl")]
+        steps = list(map(len, progress_of(killed)))
         torn = ", inside a save" if list(killed.glob("checkpoints/.partial*")) else ""
         print(f"Kill {kill + 1}: after {steps[0]} reward steps and {steps[1]} updates{torn}", flush=True)
     subprocess.run([*command, killed], check=True, stdout=subprocess.DEVNULL)

@@ -11,10 +11,10 @@ import time
 from pathlib import Path
 from typing import Literal
 
-from checkout import ROOT, run_tool
-
+from rlhf_tools.commands.command_line import run_tool
 from speed import run_process
 
+ROOT = Path(__file__).resolve().parents[1]
 WORDS = ["the", "film", "was", "long", "and", "slow", "but", "we", "liked", "its", "quiet", "ending", "very", "much"]
 
 

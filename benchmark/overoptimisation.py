@@ -5,15 +5,13 @@ python benchmark/overoptimisation.py politeness.jsonl runs/politeness
 It shares the judge and the first seed's reward model with ratings.py, if both are given the same folder.
 """
 
-import math
 from pathlib import Path
 
-from checkout import run_tool
 from matplotlib.figure import Figure
 
 from ratings import fit, optimise, split_ratings
-from rlhf_tools.run_records import folder_runs
-from rlhf_tools.verdict import smoothed
+from rlhf_tools.commands.command_line import run_tool
+from rlhf_tools.commands.run_groups import folder_runs, smoothed
 
 FAR = ["--lr", "1.5e-3", "--eval-episodes", "64"]  # three times the rate in ratings.py, to go too far in a short run
 
@@ -38,7 +36,7 @@ def overoptimisation(source: str, output_dir: Path, /, few: int = 128, episodes:
             after = optimise(output_dir, reward, name, flags, *FAR, "--total-episodes", str(episodes), *own)["after"]
             lines.append(f"{budget} ratings, penalty {penalty}: " + ", ".join(f"{k} {v:.2f}" for k, v in after.items()))
             (run,) = folder_runs(output_dir / name)
-            kl, score, judge = (smoothed(run, f"objective/{x}", math.inf) for x in ("kl", "score", "judge"))
+            kl, score, judge = (smoothed(run, f"objective/{x}") for x in ("kl", "score", "judge"))
             axes.plot(kl, score, "--", color=color, label=f"reward, penalty {penalty}")
             axes.plot(kl, judge, color=color, label=f"judge, penalty {penalty}")
         title = f"{few if limit else 'all'} ratings: held-out correlation {fitted['correlation']:.2f}"

@@ -11,29 +11,32 @@ from collections import Counter
 from pathlib import Path
 
 import numpy as np
-from checkout import UserError, run_tool, split_flags
 from scipy import sparse
 from scipy.sparse.linalg import lsqr
 
 import train_policy_sentiment
 import train_reward_sentiment as script
-from rlhf_tools.extras import files
-from rlhf_tools.intervals import mean_interval, plus_minus
+from rlhf_tools import load_run
+from rlhf_tools.commands.command_line import run_tool, split_flags
+from rlhf_tools.commands.intervals import mean_interval, plus_minus
+from rlhf_tools.data import sources
+from rlhf_tools.errors import UserError
 
 JUDGE_SHARE = 0.25
-# A text may have 6 + 58 tokens.
-FIT = "--preset small --trainable-layers 6 --query-length 6 --response-length 58 --reward-batch-size 16"
-FIT += " --normalize-samples 32 --save-interval 200 --resume"
+# A text may have 64 tokens.
+FIT = "--preset small --trainable-layers 6 --query-length 6 --response-length 64 --reward-batch-size 16"
+FIT += " --normalize-samples 32 --resume"
 JUDGE = "--base-model distilbert/distilgpt2 --reward-lr 2e-4"
 REWARD = "--base-model openai-community/gpt2 --reward-lr 3e-4"
-POLICY = "--preset small --total-episodes 640 --lr 5e-4 --kl-coef 0.15 --eval-episodes 128 --resume"
+POLICY = "--preset small --query-length 6 --response-length 12 --total-episodes 640 --lr 5e-4 --kl-coef 0.15"
+POLICY += " --kl-target None --eval-episodes 128 --resume"
 
 
 def split_ratings(source: str, folder: Path) -> None:
     """By a hash of the text, into the judge's and the reward model's. A constant query is dropped."""
     parts: dict[str, list[str]] = {"judge": [], "reward": []}
     with script.blame(source):
-        for where, row in files.read(source, False, None):
+        for where, row in sources.read(source, False, None):
             if "score" not in row or not row.keys() & {"sample", "text"}:
                 raise UserError(f"{where} needs the fields text and score")
             text = str(row.get("sample", row.get("text"))).strip()
@@ -91,14 +94,11 @@ def bag_of_words(trained: list[tuple[str, float]], held_out: list[tuple[str, flo
     return max(np.corrcoef(features[len(trained) :] @ fit, [score for _, score in held_out])[0, 1] for fit in fits)
 
 
-def baseline(folder: Path, flags: str) -> float:
-    """On the very texts that the reward model is trained and tested on."""
-    args = script.parse_args(fit_flags(folder, "reward", flags))
-    codec = script.load_codec(args)
-    labels = script.read_labels(args, codec, script.source_rows(args, str(args.labels)))
-    return bag_of_words(
-        *([(codec.decode(x.responses[0]), x.target) for x in side] for side in (labels.trained, labels.held_out))
-    )
+def baseline(folder: Path) -> float:
+    """On the very texts that the reward model in `folder` was trained and tested on."""
+    run = load_run(folder)
+    sides = run.labels.trained, run.labels.held_out
+    return bag_of_words(*([(run.codec.decode(label.responses[0]), label.target) for label in side] for side in sides))
 
 
 def ratings(source: str, output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3), flags: str = "") -> None:
@@ -118,7 +118,7 @@ def ratings(source: str, output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3)
         for name, stage in itertools.product(("score", "judge", "kl", "distinct_bigrams"), ("before", "after")):
             row[f"{name}, {stage}"] = summary[stage][name]
         rows.append(row)
-    words = baseline(output_dir, flags)
+    words = baseline(output_dir / f"reward/seed{seeds[0]}")
     print(f"\n{'held out':26}" + "".join(f"{f'seed {seed}':>9}" for seed in seeds) + "   mean, 95% interval")
     for name in rows[0]:
         values = [row[name] for row in rows]

@@ -20,12 +20,15 @@ import numpy as np
 import torch
 import transformers
 import tyro
-from checkout import ROOT, UserError, run_tool
 from tokenizers import Tokenizer, models
 
 import train_policy_sentiment as script
-from rlhf_tools.extras.layers import cpu_matmul
+from rlhf_tools.commands.command_line import run_tool
+from rlhf_tools.errors import UserError
+from rlhf_tools.speed.layers import cpu_matmul
+from rlhf_tools.speed.process import tuned
 
+ROOT = Path(__file__).resolve().parents[1]
 Program = Literal["ours", "trl", "separate-critic", "top-2", "plain", "lora", "grpo", "trl-lora", "trl-grpo"]
 VARIANTS = {"ours": [], "separate-critic": ["--separate-critic"], "top-2": ["--trainable-layers", "2"], "plain": []}
 VARIANTS |= {"lora": ["--lora-rank", "8"], "grpo": ["--group-size", "8", "--kl-coef", "0.04"]}
@@ -85,9 +88,10 @@ def clock() -> float:
 def matrix_rate(tiny: bool = False) -> float:
     """The best FLOP/s that this device reaches on a large product, in the precision of the run."""
     size = 128 if tiny else 8192 if torch.cuda.is_available() else 1536
-    matrix, times = torch.randn(size, size, device=script.PartialState().device), []
-    multiply = cpu_matmul if matrix.is_cpu and script.mixed_precision() == "no" else torch.matmul
-    with script.autocast():
+    matrix = torch.randn(size, size, device=script.device())
+    multiply = cpu_matmul if matrix.is_cpu and not script.accelerator().native_amp else torch.matmul
+    times = []
+    with script.accelerator().autocast():
         for _ in range(20):
             started = clock()
             multiply(matrix, matrix)
@@ -118,17 +122,18 @@ def run_process(command: list[Any], log: Path) -> float:
 def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: Path) -> list[script.Row]:
     """Returns the metrics of the last program's timed updates."""
     episodes = range((work.updates + 1) * work.batch_size)
-    queries, _ = script.draw(args.seed, "episode", episodes, inputs.queries, 1)
+    queries = [list(query.tokens) for query in script.draw(args.seed, "episode", episodes, inputs.queries, 1)[0]]
     mean_length = statistics.mean(map(len, queries[work.batch_size :]))
     flops = work.batch_size * needed_flops(args, inputs.base.model.config, mean_length)
     reward_model = script.RewardModel(inputs.base.body, script.rng(1, "head"))
     script.save_reward_model(args, inputs.codec, reward_model, folder / "reward")
-    (folder / "queries.json").write_text(json.dumps([{"query": query} for query in inputs.queries]))
+    as_given = [list(query.tokens) for query in inputs.data.queries]
+    (folder / "queries.json").write_text(json.dumps([{"query": tokens} for tokens in as_given]))
     common = dict(base_model=args.base_model, reward=str(folder / "reward"), total_episodes=len(episodes))
     common |= dict(batch_size=work.batch_size, ppo_epochs=work.ppo_epochs, micro_batch_size=work.micro_batch_size)
     common |= dict(response_length=args.response_length)
     ours = common | dict(preset="paper", queries=folder / "queries.json", query_length=args.query_length, end_text=None)
-    ours |= dict(start_text=None, truncate_text=None, held_out_fraction=0, eval_episodes=1, save_interval=10**6)
+    ours |= dict(start_text=None, truncate_text=None, held_out_fraction=0)
     flags = [word for name, value in ours.items() for word in ("--" + name.replace("_", "-"), value)]
     rate, seconds = matrix_rate(work.tiny), {}
     print(f"Queries of {mean_length:.0f} tokens on average. Matrix rate {rate / 1e9:.0f} GFLOP/s.")
@@ -149,7 +154,7 @@ def time_ppo(work: Workload, args: script.Args, inputs: script.Inputs, folder: P
         seconds[program] = times = np.diff([row["elapsed/time"] for row in rows])
         line = f"{program:16}{times.mean():7.2f} s per update ({times.min():.2f} to {times.max():.2f}), "
         line += f"{work.batch_size / times.mean():.2f} episodes/s, peak {memory:.2f} GiB"
-        if "elapsed/peak_gpu_gib" in rows[-1]:
+        if rows[-1].get("elapsed/peak_gpu_gib"):
             line += f" and {rows[-1]['elapsed/peak_gpu_gib']:.2f} GiB on the GPU"
         if program in ("ours", "trl"):
             line += f", {flops / times.mean() / rate:.0%} of the matrix rate"
@@ -172,7 +177,10 @@ def ratio(slow: np.ndarray, fast: np.ndarray, name: str) -> str:
 def time_reward(work: Workload, args: script.Args, inputs: script.Inputs) -> None:
     """At full length, best of 4."""
     tokens = script.rng(1, "labels").integers(100, size=(work.batch_size, 5, args.query_length)).tolist()
-    shared = [script.Label("best", query, [r[: args.response_length] for r in rest], 0) for query, *rest in tokens]
+    shared = [
+        script.Label("best", script.Query(query, ""), [row[: args.response_length] for row in rest], 0)
+        for query, *rest in tokens
+    ]
     separate = [script.Label("score", label.query, [response], 0) for label in shared for response in label.responses]
     model = script.RewardModel(inputs.base.body, script.rng(1, "head"))
     optimizer, seconds = script.make_adam(model), []
@@ -192,15 +200,19 @@ def measure(work: Workload) -> list[script.Row]:
     os.environ["ACCELERATE_MIXED_PRECISION"] = "bf16" if work.bf16 else "fp16" if work.fp16 else "no"
     shortest, commonest, longest, response_length = SHAPES[work.shape]
     args = script.Args(query_length=longest, response_length=response_length, ppo_epochs=work.ppo_epochs)
-    script.set_up_process(args)
-    with tempfile.TemporaryDirectory() as folder:
+    with tuned([], script.accelerator.cache_clear), tempfile.TemporaryDirectory() as folder:
+        script.set_up_process(args)
         base_model = make_base_model(Path(folder, "base"), work.tiny) if work.random_weights else work.base_model
         args = replace(args, base_model=base_model, micro_batch_size=work.micro_batch_size)
-        inputs, generator = script.load_inputs(args), script.rng(1, "queries")
+        base = script.load_language_model(args, base_model)
+        generator = script.rng(1, "queries")
         lengths = generator.triangular(shortest, commonest, longest, 1000).round().astype(int)
-        pool = (generator.integers(inputs.base.model.config.vocab_size - 1, size=length).tolist() for length in lengths)
-        inputs.queries = list(pool)
-        print(f"{work}\nDevice {script.PartialState().device}, {torch.get_num_threads()} threads.")
+        pool = [generator.integers(base.model.config.vocab_size - 1, size=length).tolist() for length in lengths]
+        data = script.Data({}, [], [script.Query(tokens, "") for tokens in pool])
+        codec = script.load_codec(args, base.model)
+        queries = script.parse_queries(args, codec, [{"query": tokens} for tokens in pool])  # in a run's order
+        inputs = script.Inputs(codec, base, data, queries, [], {})
+        print(f"{work}\nDevice {script.device()}, {torch.get_num_threads()} threads.")
         if work.stage == "ppo":
             return time_ppo(work, args, inputs, Path(folder))
         time_reward(work, args, inputs)

@@ -10,16 +10,18 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
-import transformers
-from checkout import ROOT, UserError, run_tool, split_flags
 from matplotlib.figure import Figure
 
 import train_policy_tldr as script
-from rlhf_tools.evaluate import first_line, reference_summaries
-from rlhf_tools.intervals import mean_interval, plus_minus
-from rlhf_tools.summary_metrics import summary_metrics
+from rlhf_tools.commands.command_line import run_tool, split_flags
+from rlhf_tools.commands.evaluate import reference_of, whole_posts
+from rlhf_tools.commands.evaluation_setup import Setup
+from rlhf_tools.commands.intervals import mean_interval, plus_minus
+from rlhf_tools.commands.summary_metrics import summary_metrics
+from rlhf_tools.errors import UserError
 from train_supervised import train_supervised
 
+ROOT = Path(__file__).resolve().parents[1]
 RL = "--preset small --query-length 72 --response-length 48 --held-out-fraction 0.2 --num-labels 704"
 RL += " --total-episodes 768 --minibatches 2 --lr 5e-4 --kl-coef 0.01 --eval-episodes 80 --resume"
 JUDGE = f"{ROOT / 'examples/rewards.py'}:rouge_1"
@@ -47,17 +49,17 @@ def summarise(words: list[str], models: dict[str, str]) -> tuple[list[tuple[str,
     """Each held-out article with its reference, and each system's summaries. All get the same random draws."""
     args = script.parse_args(words)
     inputs = script.load_inputs(args)
-    script.split_queries(args, inputs)
-    codec, references = inputs.codec, reference_summaries(script, args, inputs.codec)
-    if not (queries := [query for query in inputs.held_out if tuple(query) in references]):
+    codec = inputs.codec
+    queries = [query for query in inputs.held_out if reference_of(query.columns)]
+    if not queries:
         raise UserError("no held-out article has a field `highlights` or `summary`.")
-    articles = [references[tuple(query)] for query in queries]
+    posts = whole_posts(Setup(script, args, inputs, inputs.base), queries)
+    articles = [(post, str(reference_of(query.columns))) for post, query in zip(posts, queries, strict=True)]
     written = {"lead": [codec.decode(codec.encode(text)[: args.response_length]) for text, _ in articles]}
     _, uniforms = script.draw(args.seed, "evaluation", range(len(queries)), queries, args.response_length)
     for system, name in models.items():
-        model = script.load_pretrained(transformers.AutoModelForCausalLM, name)
-        episodes = script.sample(args, codec, script.LanguageModel(model, None, args.temperature), queries, uniforms)
-        written[system] = [first_line(codec.response_text(row)) for row in episodes.responses.tolist()]
+        episodes = script.sample(args, codec, script.load_language_model(args, name), queries, uniforms)
+        written[system] = [codec.response_text(row).strip().partition("\n")[0] for row in episodes.responses.tolist()]
     return articles, written
 
 

@@ -13,16 +13,17 @@ import subprocess
 import sys
 from pathlib import Path
 
-from checkout import UserError, run_tool
+from rlhf_tools.commands.command_line import run_tool
+from rlhf_tools.errors import UserError
 
 SCRIPTS = [f"train_{stage}_{task}.py" for stage in ("policy", "reward") for task in ("sentiment", "tldr")]
 # These differ between the tasks, but not between a task's reward and policy script.
 TASK_SPECIFIC = {
-    *("Task", "DEFAULT_TASK", "preset_settings", "ppo_preset_settings", "OPENINGS", "WRITTEN_QUERIES"),
+    *("Task", "DEFAULT_TASK", "preset_settings", "OPENINGS", "WRITTEN_QUERIES", "TASK_QUERY_LIMIT"),
     *("BUILT_IN_JUDGES", "clean_text", "fit_query"),
 }
-# These differ between the reward and policy scripts, but not between the tasks.
-STAGE_SPECIFIC = {"Args", "default_args", "experiment", "STAGE", "SOURCES", "load_inputs", "check_args", "parse_args"}
+# These differ between the reward and policy scripts. Only the presets also differ between the tasks.
+STAGE_SPECIFIC = {"Args", "preset_settings", "experiment", "STAGE", "Inputs", "load_inputs", "settle_args"}
 APPENDIX = "\n# --- Appendix ---"
 
 

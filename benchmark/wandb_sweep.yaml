@@ -11,6 +11,7 @@ command:
   - ${interpreter}
   - ${program}
   - --preset=small
+  - --kl-target=None
   - --eval-interval=7
   - --track
   - ${args}

@@ -39,7 +39,7 @@ class BestOfN(script.Models):
     base: Any = None  # the evaluation passes it as the policy for "before", which takes one sample
 
     def respond(
-        self, args: script.Args, codec: script.Codec, queries: Sequence[script.Tokens], uniforms: Tensor
+        self, args: script.Args, codec: script.Codec, queries: Sequence[script.Query], uniforms: Tensor
     ) -> script.Rollout:
         n = 1 if self.policy is self.base else self.n
         if n > 1:  # a response is decided by its random numbers, so find the best of those

@@ -18,7 +18,7 @@ sys.path.append(str(Path(__file__).resolve().parents[1]))  # for a clone that ha
 
 import train_policy_sentiment as script
 
-Pair = tuple[script.Tokens, script.Tokens, script.Tokens]  # query, chosen, rejected
+Pair = tuple[script.Query, script.Tokens, script.Tokens]  # query, chosen, rejected
 
 
 @dataclass
@@ -49,12 +49,12 @@ def as_pairs(label: script.Label) -> list[Pair]:
 def dpo_step(
     args: Args, codec: script.Codec, models: script.Models, optimizer: Any, pairs: list[Pair], lr: float
 ) -> dict[str, float]:
-    prompts = script.pad([[*codec.prefix, *query, *codec.suffix] for query, _, _ in pairs], left=True)  # (B, P)
+    prompts = script.pad([[*codec.prefix, *query.tokens, *codec.suffix] for query, _, _ in pairs], left=True)
     responses = script.pad([response for _, *both in pairs for response in both]).unflatten(0, (-1, 2))  # (B, 2, R)
     length = responses.shape[2]
     totals = script.Totals()
     batches = script.micro_batches(prompts, max(1, args.rows_per_pass // 2))
-    for rows, part, _ in script.accumulate(models.learner, batches):
+    for rows, part in script.accumulate(models.learner, batches):
         tokens = torch.cat([part.repeat_interleave(2, 0), responses[rows].flatten(0, 1)], 1)
         logprobs, _, _ = models.learner(tokens, length)
         with torch.no_grad():
@@ -71,7 +71,8 @@ def dpo(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
         raise script.UserError("DPO learns from labels. Give --labels, --labeler or --judge.")
     labels = inputs.labels or script.collect_labels(args, inputs, run, inputs.base, range(args.num_labels))
     run.state["rounds"][-1]["labels"] = labels.counts()
-    if not (pairs := [pair for label in labels.trained for pair in as_pairs(label)]):
+    pairs = [pair for label in labels.trained for pair in as_pairs(label)]
+    if not pairs:
         raise script.UserError("no label prefers one response to another.")
     order = script.rng(args.seed, "pairs").permutation(len(pairs))
 

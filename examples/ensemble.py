@@ -37,10 +37,11 @@ class Ensemble(nn.Module):
 
     def __init__(self, members: list[nn.Module], worst: bool) -> None:
         super().__init__()
-        self.members, self.worst = nn.ModuleList(members), worst
+        self.members = nn.ModuleList(members)
+        self.worst = worst
 
-    def forward(self, tokens: Tensor, count: int, length: int, trunk: Tensor | None = None) -> Tensor:
-        scores = torch.stack([member(tokens, count, length, trunk) for member in self.members])  # (members, B, N)
+    def forward(self, tokens: Tensor) -> Tensor:
+        scores = torch.stack([member(tokens) for member in self.members])  # (members, B)
         return scores.amin(0) if self.worst else scores.mean(0)
 
 
@@ -57,8 +58,7 @@ def reward_stage(args: Args, inputs: script.Inputs, run: script.Run) -> nn.Modul
     for weights in zip(*(member.parameters() for member in members), strict=True):
         if weights[0].requires_grad:
             weights[0].data = torch.stack(weights).mean(0).detach()
-    draws = script.draw(args.seed, "average", range(args.normalize_samples), inputs.queries, args.response_length)
-    script.normalize(args, inputs.codec, members[0], script.sample(args, inputs.codec, inputs.base, *draws), 0, 1)
+    script.normalize(args, inputs.codec, members[0], script.base_samples(args, inputs, "average"), 0, 1)
     return members[0]
 
 

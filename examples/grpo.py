@@ -5,7 +5,6 @@ python examples/grpo.py --seed 1 --kl-coef 0.04
 The loss is the mean over all tokens of the minibatch, which TRL calls `dapo`.
 """
 
-import functools
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -43,26 +42,20 @@ def group_advantages(scores: Tensor, group_size: int) -> Tensor:
 
 
 def grpo_step(
-    args: Args,
-    models: script.Models,
-    optimizer: Any,
-    rollout: script.Rollout,
-    minibatch: Tensor,
-    lr: float,
-    beta: float,
+    args: Args, models: script.Models, optimizer: Any, rollout: script.Rollout, minibatch: Tensor, lr: float
 ) -> dict[str, float]:
     episodes = rollout.episodes
     advantages = group_advantages(rollout.scores, args.group_size)[:, None]  # the same for every token
     totals = script.Totals()
-    batches = script.micro_batches(episodes.tokens, args.rows_per_pass, episodes.trunk, among=minibatch)
-    for rows, tokens, trunk in script.accumulate(models.learner, batches):
-        logprobs, _, _ = models.learner(tokens, args.response_length, trunk)
+    batches = script.micro_batches(episodes.tokens, args.rows_per_pass, among=minibatch)
+    for rows, tokens in script.accumulate(models.learner, batches):
+        logprobs, _, _ = models.learner(tokens, args.response_length)
         ratio = (logprobs - rollout.logprobs[rows]).exp()
         clipped = ratio.clamp(1 - args.cliprange, 1 + args.cliprange)
         surrogate = torch.max(-advantages[rows] * ratio, -advantages[rows] * clipped)
         gap = rollout.ref_logprobs[rows] - logprobs
         kl = (gap.exp() - gap - 1) * ratio  # the k3 estimate, corrected for the policy that sampled
-        loss = ((surrogate + beta * kl) * episodes.mask[rows]).sum() / episodes.mask[minibatch].sum()
+        loss = ((surrogate + rollout.kl_coef * kl) * episodes.mask[rows]).sum() / episodes.mask[minibatch].sum()
         script.accelerator().backward(loss)
         totals.add({"loss/total": loss})
     return {"lr": lr, "grad_norm": script.adam_step(optimizer, lr, args.max_grad_norm)} | totals.over_processes()
@@ -70,20 +63,7 @@ def grpo_step(
 
 def grpo(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     models = script.make_models(args, inputs, inputs.reward or script.reward_stage(args, inputs, run))
-    training = script.start_training(args, inputs, run, models)
-    for update in training.remaining():
-        if args.eval_interval and update % args.eval_interval == 0:
-            training.evaluate()
-        metrics = script.retrain_if_due(args, inputs, run, models, update)
-        training.start_update()
-        queries, uniforms = script.draw_batch(args, inputs.queries, update, args.group_size)
-        episodes = script.sample(args, inputs.codec, models.policy, queries, uniforms, args.compile)
-        rollout = script.make_rollout(args, inputs.codec, models, episodes, training.kl_coef)
-        step = functools.partial(grpo_step, beta=training.kl_coef)
-        steps = script.ppo_update(args, models, training.optimizer, rollout, update, step)
-        training.log(rollout, steps, metrics)
-        training.kl_coef = script.next_kl_coef(args, training.kl_coef, rollout.kl.mean().item())
-        training.checkpoint()
+    script.train_policy(args, inputs, run, models, grpo_step, args.group_size)
     return script.save_and_evaluate(args, inputs, run, models)
 
 

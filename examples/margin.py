@@ -45,7 +45,7 @@ def margin_step(args: Args, model: nn.Module, optimizer: Any, batch: list[script
 def margin(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     if inputs.labels is None or inputs.labels.trained[0].kind != "best":
         raise script.UserError("margins need --labels with comparisons.")
-    with script.blame(f"every label needs a number in the column {args.margin_column!r}"):
+    with script.blame(f"every label needs a number in the column {args.margin_column!r}", Exception):
         for label in inputs.labels.trained:
             float(label.columns[args.margin_column])
     script.train_reward_model(args, inputs, run, inputs.labels, step=margin_step)

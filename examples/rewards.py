@@ -1,7 +1,6 @@
 """Reward functions to copy. Use one with `--reward examples/rewards.py:NAME` or `--judge examples/rewards.py:NAME`.
 
 Each gets the queries and responses of a whole batch as text, and returns one number per response.
-Without --stop-at-eos, a response may hold the text <|endoftext|>, whose letters a careless function would count.
 """
 
 import functools
@@ -59,5 +58,5 @@ def rouge_1(
     if not (references := highlights or summary):
         raise ValueError("--queries needs a column highlights or summary")
     scorer = RougeScorer(["rouge1"], use_stemmer=True)
-    lines = [re.split(r"\n|<\|\w+\|>", response.strip())[0] for response in responses]
+    lines = [response.strip().partition("\n")[0] for response in responses]
     return [100 * scorer.score(*pair)["rouge1"].fmeasure for pair in zip(references, lines, strict=True)]

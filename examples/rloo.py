@@ -46,9 +46,9 @@ def rloo_step(
     episodes = rollout.episodes
     advantages = leave_one_out(rollout.rewards.sum(1), args.group_size)  # of the score less the KL penalty
     totals = script.Totals()
-    batches = script.micro_batches(episodes.tokens, args.rows_per_pass, episodes.trunk, among=minibatch)
-    for rows, tokens, trunk in script.accumulate(models.learner, batches):
-        logprobs, _, _ = models.learner(tokens, args.response_length, trunk)
+    batches = script.micro_batches(episodes.tokens, args.rows_per_pass, among=minibatch)
+    for rows, tokens in script.accumulate(models.learner, batches):
+        logprobs, _, _ = models.learner(tokens, args.response_length)
         ratio = (logprobs - rollout.logprobs[rows]).sum(1).exp()  # one for the whole response
         clipped = ratio.clamp(1 - args.cliprange, 1 + args.cliprange)
         loss = torch.max(-advantages[rows] * ratio, -advantages[rows] * clipped).sum() / len(minibatch)
@@ -59,19 +59,7 @@ def rloo_step(
 
 def rloo(args: Args, inputs: script.Inputs, run: script.Run) -> script.Row:
     models = script.make_models(args, inputs, inputs.reward or script.reward_stage(args, inputs, run))
-    training = script.start_training(args, inputs, run, models)
-    for update in training.remaining():
-        if args.eval_interval and update % args.eval_interval == 0:
-            training.evaluate()
-        metrics = script.retrain_if_due(args, inputs, run, models, update)
-        training.start_update()
-        queries, uniforms = script.draw_batch(args, inputs.queries, update, args.group_size)
-        episodes = script.sample(args, inputs.codec, models.policy, queries, uniforms, args.compile)
-        rollout = script.make_rollout(args, inputs.codec, models, episodes, training.kl_coef)
-        steps = script.ppo_update(args, models, training.optimizer, rollout, update, rloo_step)
-        training.log(rollout, steps, metrics)
-        training.kl_coef = script.next_kl_coef(args, training.kl_coef, rollout.kl.mean().item())
-        training.checkpoint()
+    script.train_policy(args, inputs, run, models, rloo_step, args.group_size)
     return script.save_and_evaluate(args, inputs, run, models)
 
 

@@ -1,14 +1,22 @@
-"""How the extras and the commands refuse."""
+"""How the package refuses."""
 
-import sys
-import traceback
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 
-class UserError(Exception):
-    """Something the user can mend. Shown without a traceback, with exit code 2."""
+def printable(text: str) -> str:
+    """Names from a file must not steer the terminal, and a URL must not give away its token."""
+    text = re.sub(r"(https?://)(?:[^/\s]*@)?([^\s?\"']*)(\?[^\s\"']*)?", r"\1\2", text)
+    return re.sub(r"[\0-\t\v-\x1f\x7f-\x9f]", lambda match: ascii(match[0])[1:-1], text)
+
+
+class UserError(ValueError):
+    """Something that the user can mend. It is shown without a traceback, with exit code 2."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
 
 
 class OtherLayout(UserError):
@@ -16,13 +24,10 @@ class OtherLayout(UserError):
 
 
 @contextmanager
-def blame(what: str, errors: Any = Exception, remedy: str = "", in_user_code: bool = False) -> Iterator[None]:
-    """Turn `errors` into a UserError that says what was being done."""
+def at(place: str, errors: Any = (ValueError, OSError)) -> Iterator[None]:
+    """Put a file's or a row's name before an error."""
     try:
         yield
     except errors as error:
-        cause = str(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
-        for file, line, _, _ in traceback.extract_tb(error.__traceback__) if in_user_code else ():
-            if not file.startswith((sys.prefix, sys.base_prefix, "<")) and "rlhf_tools" not in file:
-                cause = f"{error!r} at {file}, line {line}"
-        raise UserError(f"{what}: {cause}. {remedy}".strip()) from error
+        kind = type(error) if isinstance(error, UserError) else UserError
+        raise kind(f"{place}: {error}") from error

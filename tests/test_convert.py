@@ -7,11 +7,11 @@ from pathlib import Path
 
 import openpyxl
 import pytest
+from rlhf_tools.command_line import run_tool
 
 import train_policy_sentiment as script
 from helpers import refusal, write_rows
 from rlhf_tools import convert_labels
-from rlhf_tools.command_line import run_tool
 
 ASKED, GOOD, BAD = "Name a tree.", "An oak.", "An otter."
 SIDES = {"one": BAD, "two": GOOD}

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import pytest
+from rlhf_tools.command_line import run_tool
+from rlhf_tools.summary_metrics import lead_3, summary_metrics
 
 import rewards
 import summaries
@@ -11,8 +13,6 @@ import train_policy_tldr
 import train_supervised
 from helpers import PLANTED, load, metrics, train, write_rows
 from rlhf_tools import evaluate
-from rlhf_tools.command_line import run_tool
-from rlhf_tools.summary_metrics import lead_3, summary_metrics
 
 
 def results(*words):

@@ -7,12 +7,12 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+from rlhf_tools.command_line import run_tool
 from transformers import AutoTokenizer
 
 import train_policy_sentiment as script
 from helpers import load, metrics, refusal, train, write_rows
 from rlhf_tools import convert_labels, report
-from rlhf_tools.command_line import run_tool
 from test_data import queries, read
 from test_responses import TEMPLATE, chat, templated  # noqa: F401
 

@@ -11,19 +11,19 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
+import frontier
 import numpy as np
 import pytest
 import submitit  # up here, because importing it inside a test closes the stream that pytest captures
 import yaml
-from scipy import stats
-
-import frontier
-import train_policy_sentiment as script
-from helpers import PLANTED, ROOT, flags, train, write_rows
-from rlhf_tools import report, sweep
 from rlhf_tools.intervals import difference_interval, mean_interval, plus_minus
 from rlhf_tools.run_records import Group, Record, load_group
 from rlhf_tools.verdict import caveats, judge
+from scipy import stats
+
+import train_policy_sentiment as script
+from helpers import PLANTED, ROOT, flags, train, write_rows
+from rlhf_tools import report, sweep
 
 
 def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **settings):

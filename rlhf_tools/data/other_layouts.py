@@ -1,0 +1,149 @@
+"""The label layouts of other tools and data sets. Each reader turns one row into labels, or reasons to skip."""
+
+import json
+import re
+from collections.abc import Callable
+from itertools import chain
+from typing import Any
+
+from rlhf_tools.data.annotation_tools import argilla_1, argilla_1_question, argilla_2, label_studio
+from rlhf_tools.data.found import PROMPT_FIELDS, Found, Reading, as_messages, by_scores, dialogue, pair, prompt_of
+from rlhf_tools.data.own_fields import pointed_columns
+from rlhf_tools.data.tables import field_name
+from rlhf_tools.data.values import is_messages, is_missing, to_number
+from rlhf_tools.files import Row
+
+PAIRS = [(f"{a}chosen{b}", f"{a}rejected{b}") for a, b in (("", ""), ("response", ""), ("", "response"), ("text", ""))]
+
+
+def chosen_and_rejected(row: Row) -> Reading:
+    names = next(names for names in PAIRS if row.keys() >= set(names))
+    names = (names == PAIRS[0] and pointed_columns(row)) or names
+    yield from pair(row, row[names[0]], row[names[1]])
+
+
+def rejected_response(row: Row) -> Reading:
+    *prompt, last = as_messages(row["messages"])
+    yield from pair({"prompt": prompt}, last["content"], row["rejectedresponse"])
+
+
+def openai_dpo(row: Row) -> Reading:
+    yield from pair(row, row["preferredoutput"], row["nonpreferredoutput"])
+
+
+def arena(row: Row) -> Reading:
+    if "conversationa" in row:
+        sides = [as_messages(row["conversationa"]), as_messages(row["conversationb"])]
+    else:
+        asked, *answers = map(turns_in_cell, (row.get("prompt") or prompt_of(row), row["responsea"], row["responseb"]))
+        sides = [dialogue(list(chain(*zip(asked, side, strict=True)))) for side in answers]
+    if "winner" in row:
+        wins = [field_name(str(row["winner"])) in (f"model{side}", f"response{side}", side) for side in "ab"]
+    else:
+        wins = [str(row[f"winnermodel{side}"]).strip().lower() in ("1", "1.0", "true") for side in "ab"]
+    if wins[0] == wins[1]:
+        yield "ties"
+    else:
+        yield from pair({}, sides[wins[1]], sides[wins[0]])
+
+
+def turns_in_cell(cell: Any) -> list[Any]:
+    if isinstance(cell, str) and re.match(r"\[(\"|null)", cell):
+        return json.loads(cell, strict=False)
+    return cell if isinstance(cell, list) else [cell]
+
+
+def nectar(row: Row) -> Reading:
+    answers = row["answers"]
+    yield by_scores(prompt_of(row), [x["answer"] for x in answers], [-to_number("rank", x["rank"]) for x in answers])
+
+
+def shp(row: Row) -> Reading:
+    a_wins = to_number("labels", row["labels"])
+    yield by_scores(row["history"], [row["humanrefa"], row["humanrefb"]], [a_wins, 1 - a_wins])
+
+
+def webgpt(row: Row) -> Reading:
+    scores = [to_number(name, row[name]) for name in ("score0", "score1")]
+    yield by_scores(prompt_of(row), [row["answer0"], row["answer1"]], scores)
+
+
+def rating(row: Row) -> Reading:
+    score = next(row[name] for name in ("score", "helpfulness", "rating", "label") if name in row)
+    name = next((name for name in ("sample", "response", "completion", "text") if name in row), None)
+    if is_missing(score):
+        yield "unanswered"
+        return
+    if name is None:  # KTO's: the last turn is rated
+        *earlier, last = prompt_of(row)
+    elif is_messages(row[name]):
+        *earlier, last = as_messages(row[name])
+    else:
+        *earlier, last = [{"role": "assistant", "content": row[name]}]
+    if last["role"] != "assistant" or last["content"] in (None, ""):
+        yield "without a response"
+    else:
+        prompt = earlier or (prompt_of(row) if name else None)
+        yield Found(prompt, sample=last["content"], score=to_number("score", score))
+
+
+def is_rating(row: Row) -> bool:
+    is_thumb = str(row.get("label")).strip().lower() in ("true", "false")
+    has_text = row.keys() & {"sample", "response", "completion", "text"}
+    has_dialogue = any(is_messages(row.get(name)) for name in ("messages", "conversations", "conversation"))
+    return bool((has_text or has_dialogue) and (is_thumb or row.keys() & {"score", "helpfulness", "rating"}))
+
+
+def summarize_from_feedback(row: Row) -> Reading:
+    """A summary is scored up to its line break."""
+    prompt = prompt_of(row if row.keys() & set(PROMPT_FIELDS) else row["info"])
+    yield from winner_among(prompt, [summary["text"] + "\n" for summary in row["summaries"]], int(row["choice"]))
+
+
+def winner_among(prompt: Any, responses: list[Any], best: int) -> Reading:
+    if len(responses) == 2:
+        yield from pair({} if prompt is None else {"prompt": prompt}, responses[best], responses[1 - best])
+        return
+    texts = [as_messages(response)[-1]["content"] if is_messages(response) else response for response in responses]
+    if None in texts or "" in texts:
+        yield "without a response"
+    else:
+        yield Found(prompt, samples=texts, best=best)
+
+
+def named_winner(row: Row) -> Reading:
+    """A row that --responses, --winner and --winner-values have rewritten."""
+    if row["namedbest"] is None:
+        yield "whose winner is none of --winner-values"
+    else:
+        yield from winner_among(prompt_of(row), row["namedresponses"], row["namedbest"])
+
+
+def prompt_only(row: Row) -> Reading:
+    prompt = prompt_of(row)
+    while is_messages(prompt) and prompt[-1]["role"] == "assistant":
+        prompt = prompt[:-1]
+    yield Found(prompt)
+
+
+def has(*names: str) -> Callable[[Row], bool]:
+    """Each name may be several, with | between them."""
+    return lambda row: all(row.keys() & set(name.split("|")) for name in names)
+
+
+# The first that fits a row reads it.
+LAYOUTS: dict[str, tuple[Callable[[Row], Any], Callable[[Row], Reading]]] = {
+    "responses and a winner": (has("namedresponses", "namedbest"), named_winner),
+    "chosen and rejected": (lambda row: any(row.keys() >= set(names) for names in PAIRS), chosen_and_rejected),
+    "Chatbot Arena": (has("responsea|conversationa", "responseb|conversationb", "winner|winnermodela"), arena),
+    "Label Studio": (has("data", "annotations"), label_studio),
+    "Argilla 2": (lambda row: any(name.endswith(".responses") for name in row), argilla_2),
+    "Argilla 1": (argilla_1_question, argilla_1),
+    "rankings (Nectar)": (lambda row: is_messages(row.get("answers")) and "rank" in row["answers"][0], nectar),
+    "SHP": (has("history", "humanrefa", "humanrefb", "labels"), shp),
+    "WebGPT": (has("answer0", "answer1", "score0", "score1"), webgpt),
+    "OpenAI DPO": (has("input", "preferredoutput", "nonpreferredoutput"), openai_dpo),
+    "messages and rejected_response": (has("messages", "rejectedresponse"), rejected_response),
+    "summarize-from-feedback": (has("info", "summaries", "choice"), summarize_from_feedback),
+    "ratings": (is_rating, rating),
+}

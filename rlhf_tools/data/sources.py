@@ -1,0 +1,144 @@
+"""The rows of a file, a folder, a glob, a URL or a data set, as they are written there."""
+
+import csv
+import glob
+import io
+import itertools
+import json
+import os
+import re
+import tempfile
+import urllib.request
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from rlhf_tools.data.data_sets import data_set_rows, is_data_set
+from rlhf_tools.data.tables import Rows, as_a_sheet, csv_rows
+from rlhf_tools.data.text import is_table, prose_rows, read_text
+from rlhf_tools.errors import UserError, at
+from rlhf_tools.files import Row
+
+SUFFIXES = (".json", ".jsonl", ".csv", ".tsv", ".parquet", ".txt", ".xlsx")
+SPLITS = {"test": "test|testing|eval", "validation": "validation|valid|val|dev", "train": "train|training"}
+Table = Callable[[str], Rows]  # reads the text of a CSV file
+
+
+def our_table(text: str) -> Rows:
+    return as_a_sheet(list(csv_rows(text)))
+
+
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def numbered(rows: Iterable[Row]) -> Rows:
+    return ((f"row {number}", row) for number, row in enumerate(rows, 1))
+
+
+def json_values(text: str) -> Iterator[Any]:
+    """The items of an array, or values one after another, however they are spread over lines."""
+    decoder = json.JSONDecoder(strict=False)
+    body = text.strip()
+    if body.startswith("[") and body.endswith("]"):
+        body = body[1:-1]
+    start = 0
+    for number in itertools.count(1):
+        start = re.compile(r"[\s,\ufeff]*").match(body, start).end()  # type: ignore[union-attr]
+        if start == len(body):
+            return
+        with at(f"row {number} is not valid JSON, or is nested too deeply", (ValueError, RecursionError)):
+            value, start = decoder.raw_decode(body, start)
+        yield value
+
+
+def json_rows(text: str) -> list[Row]:
+    """One object that holds only objects is taken as rows by their ids."""
+    values = list(json_values(text))
+    if len(values) == 1 and isinstance(values[0], dict) and text.lstrip().startswith("{"):
+        inner = list(values[0].values())
+        if len(inner) > 1 and all(isinstance(row, dict) and row.keys() & inner[0].keys() for row in inner):
+            return inner
+    return [value if isinstance(value, dict) else {"text": value} for value in values]
+
+
+def sheet_rows(path: Path, table: Table) -> Rows:
+    """Of every sheet that is not empty, with the values that its formulas last had."""
+    import openpyxl
+
+    with at("it is no .xlsx file", Exception):
+        workbook = openpyxl.load_workbook(io.BytesIO(path.read_bytes()), data_only=True)
+    for sheet in workbook.worksheets:
+        text = io.StringIO()
+        for cells in sheet.iter_rows(values_only=True):
+            texts = ["" if cell is None else str(cell).removesuffix(" 00:00:00") for cell in cells]
+            csv.writer(text, quoting=csv.QUOTE_ALL).writerow(texts)
+        if text.getvalue().strip('",\r\n '):
+            with at(f"sheet {sheet.title!r}"):
+                yield from ((f"sheet {sheet.title!r}, {where}", row) for where, row in table(text.getvalue()))
+
+
+def file_rows(path: Path, prose: bool, encoding: str | None, table: Table) -> Rows:
+    """The kind of file is told by its content. Only if `prose` is allowed can it be plain text."""
+    with path.open("rb") as file:
+        magic = file.read(4)
+    if magic == b"PAR1":
+        from pyarrow.parquet import ParquetFile
+
+        batches = ParquetFile(path).iter_batches(8)  # few rows at a time, because a small file can hold huge ones
+        return numbered(row for batch in batches for row in batch.to_pylist())
+    if magic == b"PK\3\4":
+        return sheet_rows(path, table)
+    text = read_text(path, encoding)
+    if not text.strip():
+        raise UserError("the file is empty.")
+    if re.match(r'\s*(\{\s*"|\[\s*[{"\[\]])', text) or suffix_of(path) in (".json", ".jsonl"):
+        return numbered(json_rows(text))
+    if prose and suffix_of(path) not in (".csv", ".tsv") and not is_table(text):
+        return numbered(prose_rows(text))
+    return table(text)
+
+
+def split_in(name: str) -> str | None:
+    """The split that a file is named after."""
+    found = (split for split, words in SPLITS.items() if re.search(rf"(?i)(^|[\W_])({words})[\W_\d]", name))
+    return next(found, None)
+
+
+def data_files(folder: Path, split: str) -> dict[Path, str | None]:
+    """A folder's data files, each with its split. If one is asked for, only its files."""
+    names = [path.relative_to(folder) for path in sorted(folder.rglob("*")) if path.is_file()]
+    names = [name for name in names if not re.search(r"(^|/)[.~]", name.as_posix())]
+    kept = [name for name in names if suffix_of(name) in SUFFIXES and not re.match("(?i)readme|licen", name.name)]
+    if split:
+        kept = [name for name in kept if split_in(str(name)) == split or split in str(name)]
+    if len(kept) < len(names):
+        left_out = [str(name) for name in names if name not in kept]
+        print(f"Reading {len(kept)} files of {folder}, but not these {len(left_out)}: {left_out[:5]}")
+    return {folder / name: split_in(str(name)) for name in kept}
+
+
+def read(source: str, prose: bool, encoding: str | None, table: Table = our_table) -> Rows:
+    """Each row, with its place. Rows from files that are named after splits get the column `split`."""
+    if re.match("https?://", source):
+        with tempfile.NamedTemporaryFile() as copy, at("cannot be fetched", Exception):
+            with urllib.request.urlopen(source, timeout=60) as response:
+                Path(copy.name).write_bytes(response.read())
+            yield from file_rows(Path(copy.name), prose, encoding, table)
+        return
+    source = os.path.expanduser(source)
+    if os.path.isfile(source):
+        yield from file_rows(Path(source), prose, encoding, table)
+        return
+    name, config, split, *_ = (source, "", "") if os.path.isdir(source) else f"{source}::".split(":")
+    if is_data_set(name, config):
+        yield from numbered(data_set_rows(name, config, split))
+        return
+    matches = filter(os.path.isfile, sorted(glob.glob(source, recursive=True)))
+    files = data_files(Path(name), split) if os.path.isdir(name) else {Path(x): split_in(Path(x).name) for x in matches}
+    if not files:
+        raise UserError("the folder has no data file." if os.path.isdir(name) else "there is no such file.")
+    for file, its_split in files.items():
+        named = {"split": its_split} if its_split else {}
+        with at(str(file)):
+            yield from ((f"{file}, {where}", named | row) for where, row in file_rows(file, prose, encoding, table))

@@ -1,0 +1,146 @@
+"""A run's record of its code and its inputs; and at its end, its curves and findings."""
+
+import hashlib
+import inspect
+import os
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import accelerate
+import torch
+import transformers
+
+from rlhf_tools.errors import UserError
+from rlhf_tools.files import Row, read_json, read_log, write_json, write_whole
+from rlhf_tools.runs import plots
+from rlhf_tools.runs.findings import findings_of
+
+SOURCES = ("base_model", "queries", "labels", "judge", "labeler", "reward", "reference_model")  # each may be a path
+FUNCTION_ROLES = ("reward", "judge", "labeler")
+
+
+def located(spec: str) -> str | None:
+    """A setting with its path made absolute, if it is one."""
+    file, colon, name = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
+    path = Path(file).expanduser()
+    return f"{path.resolve()}{colon}{name}" if os.path.exists(path) else None
+
+
+def digest_of(source: Any) -> str | None:
+    """Of a model's weights, or of a function's own text."""
+    function = getattr(source, "function", None)
+    model = getattr(source, "model", source)
+    if function is not None:
+        with suppress(OSError, TypeError):
+            return hashlib.sha256(inspect.getsource(function).encode()).hexdigest()[:16]
+    if not isinstance(model, torch.nn.Module):
+        return None
+    weights = [weight for name, weight in model.named_parameters() if "lora_" not in name and name != "head.bias"]
+    sums = [weight.data.view(torch.int32).sum(dtype=torch.int32).item() for weight in weights]
+    return hashlib.sha256(repr(sums).encode()).hexdigest()[:16]
+
+
+def note_scorers(record: Row, inputs: Any) -> None:
+    """A resumed run may have a mended function, but no other weights."""
+    before = record.get("scorers", {})
+    now = {role: digest_of(getattr(inputs, role, None)) for role in ("judge", "reward", "reference")}
+    for role, digest in now.items():
+        is_function = hasattr(getattr(inputs, role, None), "function")
+        if before.get(role, digest) != digest and not is_function:
+            raise UserError(f"cannot resume: the run's {role} model no longer has the weights that it had.")
+    record["scorers"] = now
+
+
+def code_files(record: Row, script: str, algorithm: Callable[..., Any]) -> dict[str, Path]:
+    """By their role in the experiment."""
+    files = {"script": script, "algorithm": inspect.getsourcefile(algorithm)}
+    for role in FUNCTION_ROLES:
+        files[role] = record["paths"].get(role, "").rpartition(":")[0]
+    if files["algorithm"] == script:
+        del files["algorithm"]
+    return {role: Path(file).resolve() for role, file in files.items() if file and os.path.isfile(file)}
+
+
+def copy_code(folder: Path, record: Row, files: dict[str, Path]) -> None:
+    """Note in `record` what the code is, and when a resumed run changed it. Earlier versions are kept."""
+    (folder / "code").mkdir(exist_ok=True)
+    before = record.get("code", {})
+    edited = []
+    record["code"] = dict(before)
+    for role, source in files.items():
+        text = source.read_bytes()
+        path = folder / ("script.py" if role == "script" else f"code/{role}.py")
+        if path.exists() and path.read_bytes() != text:
+            edited.append(role)
+            path.replace(folder / f"code/{role}-{hashlib.sha256(path.read_bytes()).hexdigest()[:8]}.py")
+        if not path.exists():
+            write_whole(path, text)
+        record["code"][role] = {"path": str(source), "sha256": hashlib.sha256(text).hexdigest()}
+    if edited:
+        print(f"{', '.join(files[role].name for role in edited)} has changed. The steps that are left use the new code.")
+        place = {name: len(read_log(folder / f"{log}.jsonl")) for name, log in LOG_OF.items()}
+        record.setdefault("code_changes", []).append(place | {"changed": edited, "before": before})
+
+
+LOG_OF = {"reward_steps": "reward_metrics", "updates": "metrics"}
+
+
+def keep_record(folder: Path, inputs: Any, script: str, algorithm: Callable[..., Any]) -> Row:
+    """Add to args.json all that a report compares, and that a resume from another folder needs."""
+    record = read_json(folder / "args.json")
+    paths = {name: located(record[name]) for name in SOURCES if record.get(name)}
+    facts = {
+        "paths": {name: path for name, path in paths.items() if path},
+        "task_id": record["task"],  # openrlbenchmark's name for it
+        "num_processes": int(os.environ.get("WORLD_SIZE", 1)),
+        "git_commit": os.environ.get("GIT_COMMIT"),
+        "versions": {library.__name__: library.__version__ for library in (torch, transformers, accelerate)},
+    }
+    record |= {name: value for name, value in facts.items() if name not in record}
+    note_scorers(record, inputs)
+    copy_code(folder, record, code_files(record, script, algorithm))
+    write_json(folder / "args.json", record)
+    return record
+
+
+def send_results(folder: Path, wandb_run: Any) -> None:
+    """The held-out results and the samples."""
+    import wandb
+
+    summary = read_json(folder / "summary.json")
+    results = {part: summary.get(part, {}) for part in ("before", "after", "reward_model")}
+    wandb_run.log({f"{part}/{name}": results[part][name] for part in results for name in results[part]})
+    samples = read_log(folder / "samples.jsonl")
+    if samples:
+        columns: list[Any] = list(samples[0])
+        wandb_run.log({"samples": wandb.Table(columns, [list(map(row.get, columns)) for row in samples])})
+
+
+@contextmanager
+def recorded(folder: Path, inputs: Any, script: str, algorithm: Callable[..., Any], wandb_run: Any) -> Iterator[None]:
+    """Around a run's training."""
+    if os.environ.get("RANK", "0") != "0":
+        yield
+        return
+    for partial in list(folder.glob("**/.partial*/")):  # left by a kill
+        shutil.rmtree(partial, ignore_errors=True)
+    record = keep_record(folder, inputs, script, algorithm)
+    if wandb_run:
+        shared = {name: record[name] for name in ("task_id", "num_processes", "git_commit", "versions", "scorers")}
+        wandb_run.config.update(shared, allow_val_change=True)
+        if record["share_code"]:
+            wandb_run.log_code(str(folder))
+    try:
+        yield
+        plots.plot_curves(folder)
+        for finding in findings_of(folder):
+            print(f"Finding: {finding}")
+    finally:
+        with suppress(Exception):  # without wandb, or if it fails, the files still have everything
+            is_finished = (folder / "summary.json").exists()
+            if wandb_run and is_finished:
+                send_results(folder, wandb_run)
+            wandb_run.finish(exit_code=int(not is_finished))

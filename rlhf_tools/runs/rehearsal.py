@@ -1,0 +1,123 @@
+"""Before a run: a little of all that it will do, and for --dry-run a look at its data. No result changes."""
+
+import os
+import tempfile
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from huggingface_hub.constants import HF_ASSETS_CACHE
+
+from rlhf_tools.errors import UserError, at
+from rlhf_tools.features.functions import AnyFunction, columns_for
+from rlhf_tools.features.loading import load
+from rlhf_tools.speed.process import return_freed_memory
+
+OUR_COLUMNS = {"split", "labeler", "judge_scores", "query_hash"}
+
+
+def try_training(model: Any) -> None:
+    tokens = torch.tensor([[1, 5, 2]], device=model.device)
+    logits = model(tokens, attention_mask=torch.ones_like(tokens), use_cache=False).logits
+    torch.autograd.grad(logits[0, -1, 0], [x for x in model.parameters() if x.requires_grad], allow_unused=True)
+
+
+def try_saving(save_reward_model: Callable[[Path], None]) -> None:
+    """Beside the model hub's cache, which has room for models."""
+    os.makedirs(HF_ASSETS_CACHE, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=HF_ASSETS_CACHE) as folder:
+        path = Path(folder, "reward_model")
+        save_reward_model(path)
+        model, info = load(transformers.AutoModelForSequenceClassification, str(path), output_loading_info=True)
+        if info["missing_keys"]:
+            raise UserError(f"its classifier needs weights that a reward model lacks, such as {min(info['missing_keys'])}.")
+        model(torch.tensor([[1, 5, 2]]))
+    return_freed_memory()
+
+
+def try_scorer(scorer: Any, queries: Sequence[Any]) -> None:
+    """On texts that stand for responses. A module has been tried when it was loaded."""
+    texts = [query.text for query in queries]
+    if isinstance(scorer, AnyFunction):
+        scorer(texts, [" a response"] * len(texts), queries)
+    elif hasattr(scorer, "parts"):
+        with at("a classifier cannot score a text", Exception):
+            scorer(texts, [" a response"] * len(texts), queries)
+
+
+def contradictions(labels: Sequence[Any]) -> int:
+    """How many comparisons have a twin, with the same query and responses, that prefers another response."""
+    winners = defaultdict(list)
+    for label in labels:
+        if label.kind == "best":
+            responses = list(map(tuple, label.responses))
+            winners[label.query.text, frozenset(responses)].append(responses[int(label.target)])
+    return sum(len(chosen) for chosen in winners.values() if len(set(chosen)) > 1)
+
+
+def check_labels(labels: Sequence[Any]) -> None:
+    """Refuse what looks like a slip in the file."""
+    if labels[0].kind != "best":
+        return
+    count = len(labels[0].responses)
+    winners = {label.target for label in labels}
+    if count > 2 and 0 not in winners and len(winners) > 1 and (1 - 1 / count) ** len(labels) < 1e-6:
+        raise UserError("no label's best is 0, so it seems to count from 1. It must count from 0.")
+    both_ways = contradictions(labels)
+    if both_ways:
+        print(f"{both_ways} labels contradict each other: the same responses have different winners.")
+
+
+def show_examples(inputs: Any) -> None:
+    codec = inputs.codec
+    for side, queries in ("Trained on", inputs.queries), ("Held out", inputs.held_out):
+        for query in queries[:3]:
+            print(f"{side}: {codec.decode([*codec.prefix, *query.tokens, *codec.suffix])!r}")
+    if inputs.labels:
+        for side, labels in ("trained on", inputs.labels.trained), ("held out", inputs.labels.held_out):
+            for label in labels[:2]:
+                texts = [codec.decode([*label.query.tokens, *response]) for response in label.responses]
+                print(f"Label, {side}: {texts}, {label.kind} {label.target:g}")
+    for scorer in scorers_of(inputs):
+        if hasattr(scorer, "encode"):
+            print(f"A classifier reads {scorer.tokenizer.decode(scorer.encode(inputs.queries[0], ' response'))!r}.")
+
+
+def scorers_of(inputs: Any) -> list[Any]:
+    return [inputs.judge, getattr(inputs, "reward", None)]
+
+
+def rehearse(inputs: Any, save_reward_model: Callable[[Path], None], show: bool) -> None:
+    """Refuse now what would fail later: a gradient, a scorer's call, a reward model's saving and loading."""
+    if os.environ.get("RANK", "0") != "0":
+        return
+    model = inputs.base.model
+    if not inputs.queries:
+        raise UserError("no query is left to train on.")
+    if inputs.labels and not inputs.labels.trained:
+        raise UserError("no label is left to train on: each is held out, empty or undecided, or has equal responses.")
+    if inputs.labels:
+        check_labels(inputs.labels.trained + inputs.labels.held_out)
+    columns = sorted({name for query in inputs.data.queries[:1000] for name in query.columns} - OUR_COLUMNS)
+    if columns:
+        print(f"These columns are no part of a query, and only functions get them: {columns}.")
+    cut = sum(query.is_cut for query in inputs.data.queries)
+    if cut and not inputs.codec.start:
+        print(f"{cut} of {len(inputs.data.queries)} queries are cut to --query-length.")
+    with at(f"cannot train a {model.config.model_type} model", Exception):
+        try_training(model)
+    if getattr(inputs, "reward", None) is None:
+        with at(f"a {model.config.model_type} model cannot be saved as a reward model", Exception):
+            try_saving(save_reward_model)
+    with torch.no_grad():
+        for scorer in scorers_of(inputs):
+            try_scorer(scorer, inputs.queries[:2])
+    if callable(inputs.labeler):
+        columns_for(inputs.labeler, inputs.queries[:100], [*inputs.labeler.__code__.co_varnames[:2], "run_info"])
+    if type(model).__name__ not in (model.config.architectures or [type(model).__name__]):
+        print(f"The model is read as {type(model).__name__}, so only its text part is trained and saved.")
+    if show:
+        show_examples(inputs)

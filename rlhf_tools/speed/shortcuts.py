@@ -1,0 +1,204 @@
+"""Ways to skip work inside a transformer's own forward pass, for any family that a probe finds them right for.
+
+The trunk: the frozen blocks run once for a batch, however many models and epochs read it.
+Shared starts: rows that start alike, as a label's responses do, read their start once, through the model's cache.
+Unread states: on a CPU, the MLPs leave out the tokens that `unread.py` names.
+A ready mask: a decode step gets its mask in the final form, which spares a GPU one wait for each token.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.cache_utils import DynamicLayer
+
+from rlhf_tools.files import Row
+from rlhf_tools.speed import unread
+from rlhf_tools.speed.caches import is_plain, reserve
+from rlhf_tools.speed.trunks import TRUNKS, frozen_depth, keys_of, owner_of, skipping
+
+BY_ROW = ("input_ids", "attention_mask", "position_ids")
+
+
+def shared_start(ids: Tensor, mask: Tensor, most: int) -> int:
+    """The width, up to `most`, at which reading equal starts once saves most tokens. 0 if that is under a tenth."""
+    ids = ids.masked_fill(mask == 0, -1)[:, :most]
+    is_shared = (ids[1:] == ids[:-1]).cumprod(1)  # with the row above, up to each column
+    saved = (is_shared * mask[1:, :most].cumsum(1)).sum(0).tolist()
+    return saved.index(max(saved)) + 1 if 10 * max(saved, default=0) >= mask.numel() else 0
+
+
+def distinct_starts(options: Row, width: int) -> tuple[Row, Tensor]:
+    """The options for the first `width` tokens of each run of rows that agree on them, and each row's run."""
+    ids = options["input_ids"].masked_fill(options["attention_mask"] == 0, -1)
+    _, source, counts = ids[:, :width].unique_consecutive(dim=0, return_inverse=True, return_counts=True)
+    firsts = counts.cumsum(0) - counts
+    return options | {name: options[name][firsts, :width] for name in BY_ROW} | {"use_cache": True}, source
+
+
+class Shortcuts:
+    """Takes the place of a transformer's `forward`, and calls it. A deep copy of the model gets its own."""
+
+    def __init__(self, model: Any, blocks: nn.ModuleList) -> None:
+        self.model = model
+        self.blocks = blocks
+        self.cache_name = "cache" if "cache" in self.__signature__.parameters else "past_key_values"
+        self.mlps = unread.mlps_of(blocks) if model.device.type == "cpu" else []
+        self.usable: set[str] = set()  # the names of those that the probe has found right
+        self.last = 0  # how many states at the end of a row the caller will read; 0 is all
+
+    @property
+    def __signature__(self) -> inspect.Signature:
+        return inspect.signature(type(self.model).forward.__get__(self.model))
+
+    def plainly(self, options: Row) -> Any:
+        return type(self.model).forward(self.model, **options)
+
+    def __call__(self, *arguments: Any, **options: Any) -> Any:
+        last = self.last
+        self.last = 0
+        if len(arguments) > 1:
+            return type(self.model).forward(self.model, *arguments, **options)
+        if arguments:
+            options["input_ids"] = arguments[0]
+        if not self.is_usual(options):
+            return self.plainly(options)
+        if options.get(self.cache_name) is not None:
+            return self.with_ready_mask(options) if "mask" in self.usable else self.plainly(options)
+        if not self.is_undisturbed():
+            return self.plainly(options)
+        if options.get("use_cache"):
+            return self.plainly(options) if torch.is_grad_enabled() else self.reading_prompts(options)
+        return self.scoring(options, last)
+
+    def is_usual(self, options: Row) -> bool:
+        """Whether the call is one of a script's: tokens, their mask and positions, and no wish for inner states."""
+        given = {name for name, value in options.items() if value is not None and value is not False}
+        is_known = set(BY_ROW) <= given <= {*BY_ROW, "use_cache", "return_dict", self.cache_name}
+        return is_known and options["attention_mask"].ndim == 2
+
+    def is_undisturbed(self) -> bool:
+        """Hooks must see every row, and dropout must draw for each, as they would without a shortcut."""
+        for layer in self.model.modules():
+            hooks = layer._forward_hooks | layer._forward_pre_hooks | layer._backward_hooks
+            is_wrapped = layer is not self.model and "forward" in vars(layer)
+            if hooks or is_wrapped:
+                return False
+        return not self.model.training
+
+    def scoring(self, options: Row, last: int) -> Any:
+        """A pass over whole rows."""
+        ids = options["input_ids"]
+        mask = options["attention_mask"]
+        depth = frozen_depth(self.model, self.blocks) if "trunk" in self.usable else 0
+        keys = keys_of(owner_of(self.model, self.blocks, depth), ids, mask) if depth else []
+        trunk = TRUNKS.find(keys, mask) if depth else None
+        if trunk is not None:
+            with self.leaving_out(mask, last), skipping(self.blocks, depth, trunk):
+                return self.plainly(options)
+        keeps_trunk = depth and not torch.is_grad_enabled()
+        if "starts" in self.usable and not keeps_trunk:
+            width = shared_start(ids, mask, ids.shape[1] - 1)
+            if width:
+                return self.sharing_starts(options, width)
+        with self.leaving_out(mask, last):
+            if not keeps_trunk:
+                return self.plainly(options)
+            output, trunk = self.recording(options, depth)
+        TRUNKS.keep(keys, trunk, mask)
+        return output
+
+    def leaving_out(self, mask: Tensor, last: int) -> Any:
+        applies = "unread" in self.usable and self.mlps == unread.mlps_of(self.blocks)
+        return unread.left_out(self.mlps if applies else [], mask, last)
+
+    def recording(self, options: Row, depth: int) -> tuple[Any, Tensor]:
+        states: list[Tensor] = []
+        with self.blocks[depth - 1].register_forward_hook(lambda _, __, output: states.append(output)):
+            return self.plainly(options), states[0]
+
+    def sharing_starts(self, options: Row, width: int) -> Any:
+        starts, source = distinct_starts(options, width)
+        start = self.plainly(starts)
+        cache = start[self.cache_name]
+        if not all(isinstance(layer, DynamicLayer) for layer in cache.layers):
+            raise TypeError("its cache holds more than keys and values")
+        cache.reorder_cache(source)
+        rest = {name: options[name][:, width:] for name in ("input_ids", "position_ids")}
+        output = self.plainly(options | rest | {"use_cache": True, self.cache_name: cache})
+        output["last_hidden_state"] = torch.cat([start.last_hidden_state[source], output.last_hidden_state], 1)
+        return output
+
+    def reading_prompts(self, options: Row) -> Any:
+        """The first pass of sampling."""
+        TRUNKS.clear()
+        if "starts" not in self.usable:
+            return self.plainly(options)
+        starts, source = distinct_starts(options, options["input_ids"].shape[1])
+        output = self.plainly(starts)
+        if len(starts["input_ids"]) < len(source):
+            output[self.cache_name].reorder_cache(source)
+            output["last_hidden_state"] = output.last_hidden_state[source]
+        reserve(output[self.cache_name])
+        return output
+
+    def with_ready_mask(self, options: Row) -> Any:
+        if options["input_ids"].shape[1] > 1 or not is_plain(options[self.cache_name]):
+            return self.plainly(options)
+        return self.plainly(options | {"attention_mask": options["attention_mask"].bool()[:, None, None]})
+
+
+def note_what_is_read(model: Any, _: Any, options: Row) -> None:
+    """A language model's head reads only the last `logits_to_keep` states of its transformer."""
+    shortcuts = model.base_model.forward
+    if isinstance(shortcuts, Shortcuts) and isinstance(options.get("logits_to_keep"), int):
+        shortcuts.last = options["logits_to_keep"]
+
+
+@torch.no_grad()
+def usable_shortcuts(shortcuts: Shortcuts) -> set[str]:
+    """Those that give the model's own output on a few padded rows."""
+    rows = [[-1, 1, 5, 2, 7, 3], [-1, 1, 5, 2, 4, 8], [6, 3, 9, 4, 1, 2]]
+    tokens = torch.tensor(rows, device=shortcuts.model.device)
+    mask = (tokens >= 0).long()
+    options = dict(input_ids=tokens.clamp(min=0), attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
+    options |= {"use_cache": False}  # type: ignore[dict-item]
+
+    def with_trunk() -> Any:
+        _, trunk = shortcuts.recording(options, 1)
+        with skipping(shortcuts.blocks, 1, trunk * mask[..., None]):
+            return shortcuts.plainly(options)
+
+    def without_unread() -> Any:
+        with unread.left_out(shortcuts.mlps, mask, 2):
+            return shortcuts.plainly(options)
+
+    def with_ready_mask() -> Any:
+        start = shortcuts.plainly({name: options[name][:, :-1] for name in BY_ROW} | {"use_cache": True})
+        step: Row = {name: options[name][:, -1:] for name in BY_ROW} | {"attention_mask": mask}
+        return shortcuts.with_ready_mask(step | {shortcuts.cache_name: start[shortcuts.cache_name]})
+
+    def works(attempt: Callable[[], Any]) -> bool:
+        try:
+            truth = shortcuts.plainly(options).last_hidden_state[:, -1]
+            return bool((attempt().last_hidden_state[:, -1] - truth).norm() < 2e-3 * truth.norm())
+        except Exception:
+            return False
+
+    attempts = {"trunk": with_trunk, "starts": lambda: shortcuts.sharing_starts(options, 4), "unread": without_unread}
+    if shortcuts.model.config._attn_implementation == "sdpa":
+        attempts["mask"] = with_ready_mask
+    return {name for name, attempt in attempts.items() if works(attempt)}
+
+
+def install_shortcuts(model: Any) -> None:
+    body = model.base_model
+    depth = getattr(body.config.get_text_config(), "num_hidden_layers", 0)
+    lists = [part for part in body.modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
+    if lists:
+        shortcuts = Shortcuts(body, lists[0])
+        shortcuts.usable = usable_shortcuts(shortcuts)
+        body.forward = shortcuts
+        model.register_forward_pre_hook(note_what_is_read, with_kwargs=True)
