@@ -50,6 +50,7 @@ from itertools import chain, takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated, Any, Literal, TypeVar
+from urllib.request import urlretrieve
 
 import filelock
 import numpy as np
@@ -192,9 +193,8 @@ class Args:
 
     @property
     def rows_per_pass(self) -> int:
-        tokens = torch.cuda.mem_get_info()[1] / 2**22 if device().type == "cuda" else 512  # 256 per GiB
-        rows = tokens / (self.query_length + self.response_length)
-        return self.micro_batch_size or 2 ** round(math.log2(max(1, rows)))
+        tokens = torch.cuda.mem_get_info()[1] // 2**22 if device().type == "cuda" else 600  # 256 for each GiB
+        return self.micro_batch_size or 1 + tokens // (self.query_length + self.response_length)
 
 
 OPENAI_LABELS = "https://openaipublic.blob.core.windows.net/lm-human-preferences/labels"
@@ -232,7 +232,7 @@ OPENINGS = (
     "His house|Our trip|The story|It was|She looked|He said that|We went|I think the|They were|The hotel"
 )
 WRITTEN_QUERIES = 768
-TASK_QUERY_LIMIT = 10**6  # the task itself cuts none of a user's queries
+TASK_QUERY_LIMIT = 8192  # tokens; for longer queries, which can take all memory, give --query-length
 DESCRIPTIVE_WORDS = (
     "red blue green yellow black white grey gray brown golden silver pink dark bright pale light shiny warm cold hot "
     "cool wet dry soft hard smooth rough sharp sweet bitter loud quiet tall tiny small little huge large big long thin "
@@ -525,11 +525,10 @@ def without_secrets(text: str) -> str:
 
 
 def say(text: str, file: Any = None) -> None:
-    """Once for all processes, and in letters that the terminal has. Users' text must come through !r."""
-    encoding = sys.stdout.encoding or "utf-8"
-    with suppress(BrokenPipeError):  # Ctrl-C ends `tee` first, and the run has yet to save
+    """Once for all processes. Users' text must come through !r, which keeps control characters harmless."""
+    with suppress(BrokenPipeError, UnicodeError):  # neither a stopped `tee` nor a missing letter may end the run
         if file or accelerator().is_main_process:
-            print(without_secrets(text).encode(encoding, "backslashreplace").decode(encoding), file=file, flush=True)
+            print(without_secrets(text), file=file, flush=True)
 
 
 def one_line(results: dict[str, float]) -> str:
@@ -537,7 +536,7 @@ def one_line(results: dict[str, float]) -> str:
 
 
 def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
-    return tqdm(items, title, leave=False, disable=None if accelerator().is_main_process else True)
+    return tqdm(items, title, leave=False, disable=not accelerator().is_main_process or None)
 
 
 def on_main(function: Callable[..., Item], *arguments: Any) -> Item:
@@ -646,9 +645,7 @@ class Codec:
 
 def load_tokenizer(model: Any) -> Any:
     """Truncation is on the left, so that a text that is too long for a classifier keeps its response."""
-    tokenizer = AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, truncation_side="left")
-    require(tokenizer.encode("a e", add_special_tokens=False), "it has no tokenizer. Save one in its folder.")
-    return tokenizer
+    return AutoTokenizer.from_pretrained(model.name_or_path, trust_remote_code=False, truncation_side="left")
 
 
 def load_codec(args: Args, model: Any) -> Codec:
@@ -679,18 +676,7 @@ OUR_FIELDS = re.compile(
     r"(?i)\b(query|prompt|post|article|text|chosen|rejected|sample\d?|best|score|difference|split)\b"
 )
 DOUBTFUL_TEXT = re.compile(r"(?i)^\s*(\[\s*\{|$)|^(true|false|[012ab])$|[\ud800-\udfff]")
-LABELS_MIRROR = "https://huggingface.co/datasets/vwxyzjn/lm-human-preferences/resolve/main"
 CACHE = Path(HF_ASSETS_CACHE, "rlhf-reference")
-
-
-def download(url: str) -> str:
-    """OpenAI's labels never change, so they are fetched once. Any other file is fetched anew."""
-    import datasets
-
-    manager = datasets.DownloadManager(download_config=datasets.DownloadConfig(force_download=OPENAI_LABELS not in url))
-    with suppress(Exception):
-        return manager.download(url)
-    return manager.download(url.replace(OPENAI_LABELS, LABELS_MIRROR))
 
 
 def parse_file(path: Path) -> list[Any]:
@@ -708,7 +694,7 @@ def parse_file(path: Path) -> list[Any]:
 
 
 def query_field(row: Row) -> str:
-    return next(filter(row.__contains__, QUERY_FIELDS), "query")
+    return next((name for name in QUERY_FIELDS if name in row), "query")
 
 
 def label_fields(row: Row) -> tuple[list[str], str]:
@@ -738,32 +724,28 @@ def is_plain(row: Any, labelled: bool) -> bool:
     return bool(has_target) and all(map(is_text, [query, *responses])) and not repeats_the_query
 
 
-def source_rows(args: Args, source: str, labelled: bool) -> Sequence[Row]:
+def source_rows(args: Args, source: str | None, labelled: bool) -> Sequence[Row]:
     """Plain rows from a file, a URL or a Hub data set. The package turns all else into such rows."""
-    name, config, split, *_ = f"{source}::".split(":")
     rows: Any = []
-    if re.fullmatch(r"\w[\w.-]*/[\w-]+", name) and not Path(name).exists():
-        import datasets
-
-        rows = datasets.load_dataset(name, config or None, split=split or "train")
-    else:
-        source = download(source) if name in ("http", "https") else source
-        with suppress(OSError, ValueError, RecursionError):
-            rows = parse_file(Path(source))
-    if rows and not (args.chat or args.encoding) and all(is_plain(row, labelled) for row in rows):
+    if not source:
         return rows
-    require(HAS_TOOLS, f"alone, this script reads only clean JSON, JSON Lines and lines of text. {INSTALL}")
-    from rlhf_tools.data.rows import read_rows
+    if HAS_TOOLS:
+        from rlhf_tools.data import reader
+    name, config, split, *_ = f"{source}::".split(":")
+    with blame(source, Exception):
+        if name in ("http", "https"):
+            source = reader.download(source) if HAS_TOOLS else urlretrieve(source)[0]
+        if re.fullmatch(r"\w[\w.-]*/[\w-]+", name) and not Path(name).exists():
+            import datasets
 
-    return read_rows(source, labelled, args.task, args.chat, args.encoding)
-
-
-def read_source(args: Args, name: str) -> tuple[Sequence[Row], str]:
-    """The rows of --labels or --queries, and a digest of what they say."""
-    source = getattr(args, name)
-    with blame(f"--{name} {source}"):
-        rows = source_rows(args, source, name == "labels") if source else []
-    return rows, getattr(rows, "_fingerprint", None) or digest(rows)
+            rows = datasets.load_dataset(name, config or None, split=split or "train")
+        else:
+            with suppress(OSError, ValueError, RecursionError):
+                rows = parse_file(Path(source))
+        if rows and not (args.chat or args.encoding) and all(is_plain(row, labelled) for row in rows):
+            return rows
+        require(HAS_TOOLS, f"alone, this script reads only clean JSON, JSON Lines and lines of text. {INSTALL}")
+        return reader.read_rows(source, labelled, args.task, args.chat, args.encoding)
 
 
 def is_book(row: Row) -> bool:
@@ -872,9 +854,9 @@ def keep_twins_together(queries: list[Query]) -> None:
 def make_query(args: Args, codec: Codec, row: Row, held_out: bool, labelled: bool = False) -> Query:
     """It has no tokens if the row is of no use."""
     columns = dict(row)
-    value = columns.pop(query_field(row)) or ""
+    value = columns.pop(query_field(row))
     if codec.chat:
-        return Query(*codec.chat.fit(as_text(value), args.query_length), columns, held_out)
+        return Query(**codec.chat.fit(as_text(value), args.query_length), columns=columns, held_out=held_out)
     whole = unpadded(value) if is_ids(value) and codec.is_gpt2 else codec.encode(clean_text(args.task, as_text(value)))
     tokens = fit_query(whole, args.query_length, codec.start, codec.end, labelled)
     while codec.decode(tokens[-4:]).endswith("\ufffd"):  # the cut fell inside a character
@@ -929,8 +911,8 @@ def sorted_labels(args: Args, labels: list[Label], read: int) -> Labels:
     trained = at_most(args.num_labels, [label for label in labels if not label.query.held_out])
     held_out = [label for label in labels if label.query.held_out]
     result = Labels(trained, held_out, read - len(trained + held_out))
-    report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} skipped as empty, undecided"
-    say(report.format(**result.counts()) + " or beyond --num-labels.")
+    report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} empty, undecided or surplus."
+    say(report.format(**result.counts()))
     return result
 
 
@@ -951,7 +933,7 @@ def choose(args: Args, reason: str, **settings: Any) -> None:
     args.open_settings -= set(settings)
 
 
-def prepare_data(args: Args, codec: Codec, context: int, labels: Sequence[Row], queries: Iterable[Row]) -> Data:
+def prepare_data(args: Args, codec: Codec, context: int, labels: Sequence[Row], queries: Sequence[Row]) -> Data:
     """Tokenize and split. A length that is still open becomes that of the longest text, if the context allows."""
     if labels and "response_length" in args.open_settings:
         longest = max(len(tokens) for row in labels for tokens in response_tokens(codec, row))
@@ -961,7 +943,7 @@ def prepare_data(args: Args, codec: Codec, context: int, labels: Sequence[Row], 
         widest.query_length = min(context - args.response_length, TASK_QUERY_LIMIT)
     parsed = parse_labels(widest, codec, labels, split(args, labels))
     labelled = [label.query for label in parsed if label.query.tokens]
-    unlabelled = parse_queries(widest, codec, queries)
+    unlabelled = parse_queries(args if queries and is_book(queries[0]) else widest, codec, queries)
     require(unlabelled or not queries, "every query is empty, or lacks --start-text or --end-text.")
     keep_twins_together(labelled + unlabelled)
     longest = max((len(query.tokens) for query in labelled + unlabelled), default=args.query_length)
@@ -976,27 +958,26 @@ def find_marks(args: Args, codec: Codec) -> None:
 def read_data(args: Args, codec: Codec, context: int) -> tuple[Row, Data]:
     """The settings as the data leaves them, and the data; from a cache, if nothing that it depends on has changed."""
     # A preset's lengths, marks and caps were made for its own data. OpenAI's labels and any book count as that.
-    labels, labels_digest = read_source(args, "labels")
+    labels = source_rows(args, args.labels, labelled=True)
     if labels and args.preset == "paper" and is_ids(labels[0].get("query")):
         args.open_settings -= {"response_length", "truncate_text"}
     elif labels:
         choose(args, "as the labels are your own", queries=None, num_labels=10**12, truncate_text=None)
-    queries, queries_digest = read_source(args, "queries")
+    queries = source_rows(args, args.queries, labelled=False)
     if not queries or not ("queries" in args.open_settings or is_book(queries[0])):
         choose(args, "as the queries are no books", start_text=None, end_text=None, truncate_text=None)
-    else:
-        args.open_settings -= {"query_length"}
     find_marks(args, codec)
 
+    notes = {"labels": digest(*labels), "queries": getattr(queries, "_fingerprint", None) or digest(*queries)}
     code = list(map(inspect.getsource, filter(inspect.isfunction, globals().values())))
     settings = list(map(vars(args).get, DATA_SETTINGS.split())), sorted(args.open_settings), context
-    tokenizer = codec.tokenizer.backend_tokenizer.to_str(), codec.tokenizer.chat_template, codec.end_tokens
-    path = CACHE / f"{digest(labels_digest, queries_digest, code, settings, tokenizer)}.jsonl"
+    tokenizer = codec.tokenizer.backend_tokenizer.to_str(), codec.tokenizer.chat_template
+    path = CACHE / f"{digest(notes, code, settings, tokenizer)}.jsonl"
     if not path.exists():
         prepare_data(args, codec, context, labels, queries).save(path)
     data = load_data(path)
     choose(args, "for the longest text", **data.notes)
-    data.notes = {"labels": labels_digest, "queries": queries_digest, "labels_read": len(labels)}
+    data.notes = {**notes, "labels_read": len(labels)}
     return vars(args), data
 
 
@@ -1043,11 +1024,6 @@ def clone(model: Any) -> Any:
     """A copy whose frozen weights use the original's memory."""
     frozen = [weight for weight in model.parameters() if not weight.requires_grad]
     return copy.deepcopy(model, {id(weight): nn.Parameter(weight.data, requires_grad=False) for weight in frozen})
-
-
-def context_of(model: Any) -> int:
-    """The most tokens that it can read."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", 10**6)
 
 
 def call(model: Any, tokens: Tensor, new: int = 0, **options: Any) -> Any:
@@ -1100,9 +1076,9 @@ class LanguageModel(nn.Module):
 @torch.no_grad()
 def check_outputs(model: LanguageModel) -> None:
     """Some families let padding or later tokens into their state, which would make every figure wrong in silence."""
-    truth = model(pad([[1, 5, 2, 7, 3]]), 2)[1][:, 0]  # after the third token
-    _, cache = model.predict(pad([[PAD, PAD, 1, 5]]))
-    sampled, _ = model.predict(pad([[PAD, PAD, 1, 5, 2]]), cache)
+    truth = model(pad([[1, 5, 2, 7]]), 2)[1][:, 0]  # after the second token
+    _, cache = model.predict(pad([[PAD, 1]]))
+    sampled, _ = model.predict(pad([[PAD, 1, 5]]), cache)
     tolerance = 0.1 if accelerator().native_amp else 0.005
     require(
         (sampled - truth).std() <= tolerance * truth.std(), "its output depends on padding, later tokens or a cache."
@@ -1146,7 +1122,7 @@ def micro_batches(tokens: Tensor, size: int, among: Tensor | None = None) -> Ite
 def draw(seed: int, purpose: str, episodes: range, pool: Sequence[Query], length: int) -> tuple[list[Query], Tensor]:
     """Each episode's query, and two uniform numbers in (0, 1] for each of its tokens."""
     generators = [rng(seed, purpose, episode) for episode in episodes]
-    queries = [pool[generator.integers(len(pool))] for generator in generators]
+    queries = [pool[int(generator.integers(len(pool)))] for generator in generators]
     uniforms = np.stack([1 - generator.random((length, 2), np.float32) for generator in generators])
     return queries, torch.tensor(uniforms, device=device())  # (B, R, 2)
 
@@ -1215,7 +1191,7 @@ def load_function(spec: str) -> Callable[..., Any]:
     file, _, name = spec.rpartition(":")
     path = Path(file).resolve()
     sys.path.insert(0, str(path.parent))
-    module = path.is_file() and importlib.import_module(path.stem)
+    module: Any = path.is_file() and importlib.import_module(path.stem)
     is_found = hasattr(module, name) and path.samefile(inspect.getfile(module))
     require(is_found, f"cannot load {spec}. Give FILE.py:NAME, where no other module has the file's name.")
     return getattr(module, name)
@@ -1336,9 +1312,7 @@ def prepare(model: nn.Module, optimizer: Optimizer, lr: float) -> tuple[nn.Modul
     """accelerator.prepare. `lr` is the flag's rate, from which a parameter group may depart by naming its own."""
     for group in optimizer.param_groups:
         group.setdefault("lr_ratio", 1.0 if group["lr"] == optimizer.defaults["lr"] else group["lr"] / lr)
-    model, optimizer = accelerator().prepare(model, optimizer)
-    vars(model)["forward_sync_buffers"] = False  # in an evaluation, DDP's broadcast could wait for an idle process
-    return model, optimizer
+    return accelerator().prepare(model, optimizer)
 
 
 def accumulate(model: nn.Module, batches: Iterable[Item]) -> Iterator[Item]:
@@ -1422,14 +1396,16 @@ class Run:
             shutil.copyfile(__file__, folder / "script.py")
             facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
             write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
-        state = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
-        path = min(folder.glob("checkpoints/[lp]*.pt"), default=None)  # last.pt, or else previous.pt
-        if path:
-            say(f"Resuming from {path}.")
-            state = read_checkpoint(path)
+        state: Row = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
+        for path in folder / "checkpoints/last.pt", folder / "checkpoints/previous.pt":
+            if path.exists():
+                say(f"Resuming from {path}.")
+                state = read_checkpoint(path)
+                break
         for name in *LOGS, "labels.jsonl":  # what follows the checkpoint is computed again; whole labels all stay
-            (folder / name).touch()
-            os.truncate(folder / name, (folder / name).read_bytes().rfind(b"\n", 0, state["log_sizes"].get(name)) + 1)
+            path = folder / name
+            path.touch()
+            os.truncate(path, path.read_bytes().rfind(b"\n", 0, state["log_sizes"].get(name)) + 1)
         return state
 
     def start_wandb(self) -> None:
@@ -1438,13 +1414,14 @@ class Run:
 
         config = json.loads(without_secrets((self.folder / "args.json").read_text()))
         quiet = wandb.Settings(console="off", x_disable_meta=True, resume="allow")
-        project = self.args.wandb_project
-        self.wandb = wandb.init(project=project, dir=self.folder, id=config["run_id"], config=config, settings=quiet)
+        self.wandb = wandb.init(
+            project=self.args.wandb_project, dir=self.folder, id=config["run_id"], config=config, settings=quiet
+        )
         self.wandb.define_metric("*", step_metric="global_step")
 
     def save(self) -> None:
         """Write a checkpoint, if there is a finished step that none holds."""
-        if self.can_save:
+        if self.can_save and accelerator().is_main_process:
             self.can_save = False
             write_checkpoint(self.folder / "checkpoints/last.pt", self.state)
             self.saved_at = time.monotonic()
@@ -1460,6 +1437,7 @@ class Run:
         self.state["rounds"].append(notes)
         self.state["stages"] = {"ppo": self.state["stages"]["ppo"]}
         self.reward_models = []
+        seed_torch(self.args.seed, self.round)
 
     def own_weights(self, model: nn.Module) -> dict[str, Tensor]:
         """All that are not the base model's, whether they are frozen at this moment or not."""
@@ -1493,8 +1471,8 @@ class Run:
         """Count a step as done. Save if that is due, and stop if a signal has asked for it."""
         stage.update(step=stage["step"] + 1, weights=self.own_weights(model), optimizer=optimizer.state_dict())
         self.state["kept"] = copy.deepcopy(self.kept)
-        self.can_save = accelerator().is_main_process
-        if self.can_save:
+        self.can_save = True
+        if accelerator().is_main_process:
             self.state["log_sizes"] = {name: os.path.getsize(self.folder / name) for name in LOGS}
         is_overdue = time.monotonic() > self.saved_at + SECONDS_BETWEEN_SAVES
         if is_overdue or stage["step"] % (self.args.save_interval or math.inf) == 0:
@@ -1507,7 +1485,7 @@ class Run:
         on_main(write_checkpoint, self.folder / file, self.own_weights(model))
         stage.update(file=file, results=results, weights={}, optimizer=None)
         optimizer.state.clear()  # accelerate would keep Adam's moments
-        self.can_save = accelerator().is_main_process
+        self.can_save = True
         self.pause()
 
     def stop_if_signalled(self) -> None:
@@ -1600,7 +1578,8 @@ def load_inputs(args: Args) -> Inputs:
     """The models that the flags name, and the data: what a stopped run has kept, or else what the sources give."""
     base = load_language_model(args, args.base_model)
     codec = load_codec(args, base.model)
-    context = context_of(base.model) - len(codec.prefix) - len(codec.suffix)
+    context = getattr(base.model.config.get_text_config(), "max_position_embeddings", 10**6)
+    context -= len(codec.prefix) + len(codec.suffix)
     if on_main(run_to_resume, args):
         data = on_main(load_data, Path(args.output_dir, "prepared_data.jsonl"))
     else:
@@ -1704,9 +1683,9 @@ def validated(settings: type[Args], values: Row) -> Args:
 
 def settle_args(args: Args) -> None:
     """Let the open settings follow the explicit ones, and check the flags against each other."""
-    if not args.open_settings >= {"labels", "labeler"}:
+    if args.labels or args.labeler:
         choose(args, "as you bring your own preferences", judge=None)
-    if not args.open_settings >= {"judge", "labeler"}:
+    if args.judge or args.labeler:
         choose(args, "as you bring your own preferences", labels=None)
     if args.chat:
         choose(args, "as a chat model ends its turn", stop_at_eos=True)
@@ -1786,12 +1765,10 @@ def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | N
     require_same(inputs.digests, record.get("digests", {}), {})
     if HAS_TOOLS:
         from rlhf_tools.runs.rehearsal import rehearse
-        from rlhf_tools.speed.memory import rows_that_fit
 
-        lengths = args.query_length, args.response_length
-        args.micro_batch_size = args.micro_batch_size or rows_that_fit(inputs.base.model, *lengths)
         save = functools.partial(save_reward_model, args, inputs.codec, RewardModel(inputs.base.body, rng(0, "")))
-        rehearse(inputs, save, args.dry_run)  # so that what would fail at the end of the run fails now
+        rows = rehearse(inputs, save, args.response_length, args.dry_run)  # what would fail at the end fails now
+        args.micro_batch_size = args.micro_batch_size or rows
     if args.dry_run:
         say(pprint.pformat(vars(args)))
         return None
@@ -1808,6 +1785,7 @@ def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | N
     with suppress(ValueError):  # only the main thread gets signals
         for number in signal.SIGINT, signal.SIGTERM:
             undo.callback(signal.signal, number, signal.signal(number, run.interrupt))
+    seed_torch(args.seed)
     summary = algorithm(args, inputs, run)
     on_main(write_json, run.folder / "summary.json", summary)  # last, because it marks the run as finished
     say(f"\nThe models and logs are in {run.folder}.")

@@ -19,7 +19,7 @@ Example = tuple[list[int], list[int]]  # the tokens that are given, and those to
 
 def read_examples(args: script.Args, codec: script.Codec) -> list[Example]:
     """Posts that PPO and rlhf-evaluate hold out are left out here too."""
-    rows, _ = script.read_source(args, "queries")
+    rows = script.source_rows(args, args.queries, labelled=False)
     if not any(map(reference_of, rows)):
         text = [token for row in rows for token in codec.encode(row[script.query_field(row)] + "\n")]
         size = args.query_length + args.response_length

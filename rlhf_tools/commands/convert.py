@@ -16,8 +16,8 @@ from rlhf_tools.data import sources
 from rlhf_tools.data.converted import responses_of, without_repeats, written
 from rlhf_tools.data.field_use import look_up
 from rlhf_tools.data.found import PROMPT_FIELDS, Found
+from rlhf_tools.data.reader import fields_line
 from rlhf_tools.data.request import NAME_THEM, Request, read_given
-from rlhf_tools.data.rows import fields_line
 from rlhf_tools.data.tables import KNOWN_FIELD, NoHeader, Rows, as_a_sheet, csv_rows, field_name
 from rlhf_tools.data.values import are_no_responses
 from rlhf_tools.errors import UserError, at, printable

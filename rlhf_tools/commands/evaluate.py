@@ -21,7 +21,7 @@ from rlhf_tools.commands.command_line import run_tool
 from rlhf_tools.commands.evaluation_setup import Options, Setup, set_up
 from rlhf_tools.commands.intervals import mean_interval, plus_minus
 from rlhf_tools.commands.summary_metrics import lead_3, summary_metrics
-from rlhf_tools.data.rows import read_rows
+from rlhf_tools.data.reader import read_rows
 from rlhf_tools.data.tables import field_name
 from rlhf_tools.errors import UserError, printable
 from rlhf_tools.files import Row, write_json

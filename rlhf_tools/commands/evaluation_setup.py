@@ -128,9 +128,9 @@ def set_up(target: str, options: Options) -> Setup:
     """`target` is a run's folder, a policy in one, or a base model."""
     given = {name: value for name, value in vars(options).items() if value is not None and name != "script"}
     folder = next((path for path in (Path(target), Path(target).parent) if (path / "args.json").exists()), None)
-    run = folder and LoadedRun(folder)
+    run = LoadedRun(folder) if folder else None
     settings = run_settings(run, given, options.script) if run else {"base_model": target}
-    task = given.get("task", settings.get("task", "sentiment"))
+    task: Any = given.get("task", settings.get("task", "sentiment"))
     script = own_script(run) if run and options.script else script_for(task)
     if settings.get("task", task) != task:  # another task has its own prompt and data
         settings = {name: settings[name] for name in FOR_ANY_TASK}

@@ -20,8 +20,8 @@ class Verdict:
 
 
 def final_kl(run: Record) -> float:
-    """From the model that it started with. Release 0.3 has that under a name of its own."""
-    return run.held_out.get("kl_initial", run.held_out["kl"])
+    """From the model that it started with, whatever its reference was."""
+    return run.held_out["kl"]
 
 
 def credited_gain(run: Record, measure: str, budget: float) -> float:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from rlhf_tools.data.found import SPEAKER, Found
-from rlhf_tools.data.rows import without_prompt
+from rlhf_tools.data.reader import without_prompt
 from rlhf_tools.files import Row
 
 

@@ -105,7 +105,7 @@ def chat_prompt(row: Row, fields: list[str]) -> tuple[Any, list[str]]:
     if is_messages(row.get("messages")) and row["messages"][-1].get("role") != "assistant":
         fields = ["messages"]
     prompt = as_text(row.pop(fields[0]), chat=True) if fields else ""
-    messages = prompt if is_messages(prompt) else [{"role": "user", "content": prompt}]
+    messages: Any = prompt if is_messages(prompt) else [{"role": "user", "content": prompt}]
     if messages[-1]["role"] == "assistant":
         raise OtherLayout("the prompt's last message is the assistant's.")
     if prompt and row.get("system") and messages[0]["role"] != "system":

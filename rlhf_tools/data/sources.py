@@ -7,13 +7,12 @@ import itertools
 import json
 import os
 import re
-import tempfile
-import urllib.request
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
 from rlhf_tools.data.data_sets import data_set_rows, is_data_set
+from rlhf_tools.data.downloads import download
 from rlhf_tools.data.tables import Rows, as_a_sheet, csv_rows
 from rlhf_tools.data.text import is_table, prose_rows, read_text
 from rlhf_tools.errors import UserError, at
@@ -121,11 +120,7 @@ def data_files(folder: Path, split: str) -> dict[Path, str | None]:
 def read(source: str, prose: bool, encoding: str | None, table: Table = our_table) -> Rows:
     """Each row, with its place. Rows from files that are named after splits get the column `split`."""
     if re.match("https?://", source):
-        with tempfile.NamedTemporaryFile() as copy, at("cannot be fetched", Exception):
-            with urllib.request.urlopen(source, timeout=60) as response:
-                Path(copy.name).write_bytes(response.read())
-            yield from file_rows(Path(copy.name), prose, encoding, table)
-        return
+        source = download(source)
     source = os.path.expanduser(source)
     if os.path.isfile(source):
         yield from file_rows(Path(source), prose, encoding, table)

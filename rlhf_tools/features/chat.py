@@ -92,7 +92,7 @@ class Chat:
 
         return without(bisect.bisect(range((len(places) - 1) // 2), False, key=fits))
 
-    def fit(self, prompt: str | list[Row], length: int) -> tuple[list[int], str, bool, list[Row]]:
+    def fit(self, prompt: str | list[Row], length: int) -> Row:
         """A query's tokens, its text, whether it was cut, and its messages.
 
         To fit `length`, the oldest exchanges go, then the end of the longest message. The template stays whole.
@@ -113,7 +113,9 @@ class Chat:
             kept = self.tokenizer.decode(content[: max(len(content) - (len(tokens) - length), len(content) // 2)])
             longest["content"] = kept.rstrip("\ufffd")[: len(longest["content"]) - 1]
             tokens = self.prompt_tokens(messages)
-        return tokens if messages[-1]["content"].strip() else [], transcript(messages), is_cut, messages
+        if not messages[-1]["content"].strip():
+            tokens = []
+        return dict(tokens=tokens, text=transcript(messages), is_cut=is_cut, messages=messages)
 
     def answer(self, response: str | Row) -> str:
         """A labelled response as the template writes a finished turn, from the generation prompt to its closing."""

@@ -35,6 +35,8 @@ class AnyClassifier:
     def __init__(
         self, model: Any, tokenizer: Any, form: str | None, good: str | None, prefix: str, suffix: str
     ) -> None:
+        if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+            raise UserError(f"{model.name_or_path} has no tokenizer. Save one in its folder.")
         self.model = model
         self.tokenizer = tokenizer
         self.form = form

@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import math
 import os
 import shutil
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import accelerate
 import torch
 import transformers
 
-from rlhf_tools.errors import UserError
+from rlhf_tools.errors import UserError, printable
 from rlhf_tools.files import Row, read_json, read_log, write_json, write_whole
 from rlhf_tools.runs import plots
 from rlhf_tools.runs.findings import findings_of
@@ -119,6 +120,13 @@ def send_results(folder: Path, wandb_run: Any) -> None:
         wandb_run.log({"samples": wandb.Table(columns, [list(map(row.get, columns)) for row in samples])})
 
 
+def show_results(summary: Row) -> None:
+    if "after" in summary:
+        print("\nHeld out                   before    after")
+        for name, before in summary["before"].items():
+            print(f"{printable(name):24}{before:z9.2f}{summary['after'].get(name, math.nan):z9.2f}")
+
+
 @contextmanager
 def recorded(folder: Path, inputs: Any, script: str, algorithm: Callable[..., Any], wandb_run: Any) -> Iterator[None]:
     """Around a run's training."""
@@ -135,6 +143,7 @@ def recorded(folder: Path, inputs: Any, script: str, algorithm: Callable[..., An
             wandb_run.log_code(str(folder))
     try:
         yield
+        show_results(read_json(folder / "summary.json"))
         plots.plot_curves(folder)
         for finding in findings_of(folder):
             print(f"Finding: {finding}")

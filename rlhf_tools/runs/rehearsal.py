@@ -1,5 +1,6 @@
 """Before a run: a little of all that it will do, and for --dry-run a look at its data. No result changes."""
 
+import inspect
 import os
 import tempfile
 from collections import defaultdict
@@ -14,8 +15,10 @@ from huggingface_hub.constants import HF_ASSETS_CACHE
 from rlhf_tools.errors import UserError, at
 from rlhf_tools.features.functions import AnyFunction, columns_for
 from rlhf_tools.features.loading import load
+from rlhf_tools.speed.memory import rows_that_fit
 from rlhf_tools.speed.process import return_freed_memory
 
+MOST_TOKENS = 8192  # at which the sentiment scripts stop following the data's length
 OUR_COLUMNS = {"split", "labeler", "judge_scores", "query_hash"}
 
 
@@ -90,34 +93,47 @@ def scorers_of(inputs: Any) -> list[Any]:
     return [inputs.judge, getattr(inputs, "reward", None)]
 
 
-def rehearse(inputs: Any, save_reward_model: Callable[[Path], None], show: bool) -> None:
-    """Refuse now what would fail later: a gradient, a scorer's call, a reward model's saving and loading."""
-    if os.environ.get("RANK", "0") != "0":
-        return
-    model = inputs.base.model
+def check_data(inputs: Any) -> None:
+    """Refuse what cannot be right, and say what the models will not read."""
+    queries = inputs.data.queries
     if not inputs.queries:
         raise UserError("no query is left to train on.")
-    if inputs.labels and not inputs.labels.trained:
-        raise UserError("no label is left to train on: each is held out, empty or undecided, or has equal responses.")
     if inputs.labels:
+        if not inputs.labels.trained:
+            raise UserError("no label is left to train on: each is held out or undecided, or has equal responses.")
         check_labels(inputs.labels.trained + inputs.labels.held_out)
-    columns = sorted({name for query in inputs.data.queries[:1000] for name in query.columns} - OUR_COLUMNS)
+    cut = [query for query in queries if query.is_cut]
+    if any(len(query.tokens) == MOST_TOKENS for query in cut):
+        raise UserError(f"a query has over {MOST_TOKENS} tokens. Say how many to keep, with another --query-length.")
+    if cut and not inputs.codec.start:
+        print(f"{len(cut)} of {len(queries)} queries are cut to --query-length.")
+    columns = sorted({name for query in queries[:1000] for name in query.columns} - OUR_COLUMNS)
     if columns:
         print(f"These columns are no part of a query, and only functions get them: {columns}.")
-    cut = sum(query.is_cut for query in inputs.data.queries)
-    if cut and not inputs.codec.start:
-        print(f"{cut} of {len(inputs.data.queries)} queries are cut to --query-length.")
+
+
+def try_each_stage(inputs: Any, save_reward_model: Callable[[Path], None]) -> None:
+    model = inputs.base.model
     with at(f"cannot train a {model.config.model_type} model", Exception):
         try_training(model)
     if getattr(inputs, "reward", None) is None:
         with at(f"a {model.config.model_type} model cannot be saved as a reward model", Exception):
             try_saving(save_reward_model)
-    with torch.no_grad():
-        for scorer in scorers_of(inputs):
-            try_scorer(scorer, inputs.queries[:2])
+    for scorer in scorers_of(inputs):
+        try_scorer(scorer, inputs.queries[:2])
     if callable(inputs.labeler):
-        columns_for(inputs.labeler, inputs.queries[:100], [*inputs.labeler.__code__.co_varnames[:2], "run_info"])
+        given = list(inspect.signature(inputs.labeler).parameters)[:2]
+        columns_for(inputs.labeler, inputs.queries[:100], [*given, "run_info"])
     if type(model).__name__ not in (model.config.architectures or [type(model).__name__]):
         print(f"The model is read as {type(model).__name__}, so only its text part is trained and saved.")
-    if show:
-        show_examples(inputs)
+
+
+def rehearse(inputs: Any, save_reward_model: Callable[[Path], None], response_length: int, show: bool) -> int:
+    """Refuse now what would fail later. Returns how many rows fit in a pass, as a default for --micro-batch-size."""
+    if os.environ.get("RANK", "0") == "0":
+        check_data(inputs)
+        try_each_stage(inputs, save_reward_model)
+        if show:
+            show_examples(inputs)
+    queries = inputs.data.queries + [label.query for label in inputs.data.labels]
+    return rows_that_fit(inputs.base.model, max(len(query.tokens) for query in queries), response_length)

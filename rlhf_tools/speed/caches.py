@@ -39,6 +39,9 @@ class FixedLayer(DynamicLayer):
     The new token always has the last slot. It is also written to the slot `place`, where later steps will find it.
     """
 
+    keys: Tensor
+    values: Tensor
+
     def __init__(self, layer: Any, length: int, place: Tensor) -> None:
         vars(self).update(vars(layer))
         self.keys, self.values = (F.pad(x, (0, 0, 0, length - x.shape[2])) for x in (layer.keys, layer.values))

@@ -36,12 +36,12 @@ def rows_on_a_gpu(model: Any, query_length: int, response_length: int, memory: i
     return 2 ** math.floor(math.log2(max(min(rows, enough), 1)))
 
 
-def rows_that_fit(model: Any, query_length: int, response_length: int) -> int | None:
-    """A default for --micro-batch-size, or None where the script's own will do."""
+def rows_that_fit(model: Any, query_length: int, response_length: int) -> int:
+    """A power of two, so that it divides the usual batch sizes."""
     if model.device.type == "cuda":
         memory = torch.cuda.get_device_properties(model.device).total_memory
         return rows_on_a_gpu(model, query_length, response_length, memory)
     # On a CPU, distributions of over 64 MiB would fragment the heap.
     usual = 2 ** round(math.log2(max(1, 512 / (query_length + response_length))))
     most = 2 ** math.floor(math.log2(max(1, 2**24 / (response_length * model.config.get_text_config().vocab_size))))
-    return most if most < usual else None
+    return min(most, usual)

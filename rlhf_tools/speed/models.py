@@ -3,7 +3,7 @@
 from typing import Any
 
 from rlhf_tools.speed.layers import use_faster_layers
-from rlhf_tools.speed.shortcuts import install_shortcuts
+from rlhf_tools.speed.probe import install_shortcuts
 
 
 def speed_up(model: Any) -> None:

@@ -1,6 +1,7 @@
 """Tunes the process for a run, and afterwards puts back all that the run changed, as a notebook would expect."""
 
 import ctypes
+import io
 import os
 import platform
 import re
@@ -128,6 +129,8 @@ def tuned(words: list[str], forget_accelerator: Callable[[], None]) -> Iterator[
         for reset in AcceleratorState._reset_state, forget_accelerator:
             reset()
             undo.callback(reset)
+        if isinstance(sys.stdout, io.TextIOWrapper):  # a sample may have letters that the terminal lacks
+            sys.stdout.reconfigure(errors="backslashreplace")
         sys.dont_write_bytecode = True  # a .pyc hides an edit that was made within the same second
         torch.set_num_threads(default_threads())
         huggingface_hub.logging.set_verbosity_error()

@@ -7,7 +7,6 @@ A ready mask: a decode step gets its mask in the final form, which spares a GPU 
 """
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -22,11 +21,11 @@ from rlhf_tools.speed.trunks import TRUNKS, frozen_depth, keys_of, owner_of, ski
 BY_ROW = ("input_ids", "attention_mask", "position_ids")
 
 
-def shared_start(ids: Tensor, mask: Tensor, most: int) -> int:
-    """The width, up to `most`, at which reading equal starts once saves most tokens. 0 if that is under a tenth."""
-    ids = ids.masked_fill(mask == 0, -1)[:, :most]
+def shared_start(ids: Tensor, mask: Tensor) -> int:
+    """The width at which reading equal starts once saves most tokens. 0 if that is under a tenth of them."""
+    ids = ids.masked_fill(mask == 0, -1)[:, :-1]
     is_shared = (ids[1:] == ids[:-1]).cumprod(1)  # with the row above, up to each column
-    saved = (is_shared * mask[1:, :most].cumsum(1)).sum(0).tolist()
+    saved = (is_shared * mask[1:, :-1].cumsum(1)).sum(0).tolist()
     return saved.index(max(saved)) + 1 if 10 * max(saved, default=0) >= mask.numel() else 0
 
 
@@ -66,16 +65,16 @@ class Shortcuts:
         if not self.is_usual(options):
             return self.plainly(options)
         if options.get(self.cache_name) is not None:
-            return self.with_ready_mask(options) if "mask" in self.usable else self.plainly(options)
+            return self.decoding(options)
         if not self.is_undisturbed():
             return self.plainly(options)
         if options.get("use_cache"):
-            return self.plainly(options) if torch.is_grad_enabled() else self.reading_prompts(options)
+            return self.reading_prompts(options)
         return self.scoring(options, last)
 
     def is_usual(self, options: Row) -> bool:
         """Whether the call is one of a script's: tokens, their mask and positions, and no wish for inner states."""
-        given = {name for name, value in options.items() if value is not None and value is not False}
+        given = {name for name, value in options.items() if value is not None}
         is_known = set(BY_ROW) <= given <= {*BY_ROW, "use_cache", "return_dict", self.cache_name}
         return is_known and options["attention_mask"].ndim == 2
 
@@ -90,25 +89,24 @@ class Shortcuts:
 
     def scoring(self, options: Row, last: int) -> Any:
         """A pass over whole rows."""
-        ids = options["input_ids"]
         mask = options["attention_mask"]
-        depth = frozen_depth(self.model, self.blocks) if "trunk" in self.usable else 0
-        keys = keys_of(owner_of(self.model, self.blocks, depth), ids, mask) if depth else []
-        trunk = TRUNKS.find(keys, mask) if depth else None
-        if trunk is not None:
-            with self.leaving_out(mask, last), skipping(self.blocks, depth, trunk):
-                return self.plainly(options)
-        keeps_trunk = depth and not torch.is_grad_enabled()
-        if "starts" in self.usable and not keeps_trunk:
-            width = shared_start(ids, mask, ids.shape[1] - 1)
-            if width:
-                return self.sharing_starts(options, width)
+        depth = frozen_depth(self.model, self.blocks)
+        if depth and "trunk" in self.usable:
+            keys = keys_of(owner_of(self.model, self.blocks, depth), options["input_ids"], mask)
+            trunk = TRUNKS.find(keys, mask)
+            if trunk is not None:
+                with self.leaving_out(mask, last), skipping(self.blocks, depth, trunk):
+                    return self.plainly(options)
+            if not torch.is_grad_enabled():
+                with self.leaving_out(mask, last):
+                    output, trunk = self.recording(options, depth)
+                TRUNKS.keep(keys, trunk, mask)
+                return output
+        width = shared_start(options["input_ids"], mask)
+        if width and "starts" in self.usable:
+            return self.sharing_starts(options, width)
         with self.leaving_out(mask, last):
-            if not keeps_trunk:
-                return self.plainly(options)
-            output, trunk = self.recording(options, depth)
-        TRUNKS.keep(keys, trunk, mask)
-        return output
+            return self.plainly(options)
 
     def leaving_out(self, mask: Tensor, last: int) -> Any:
         applies = "unread" in self.usable and self.mlps == unread.mlps_of(self.blocks)
@@ -134,7 +132,7 @@ class Shortcuts:
     def reading_prompts(self, options: Row) -> Any:
         """The first pass of sampling."""
         TRUNKS.clear()
-        if "starts" not in self.usable:
+        if "starts" not in self.usable or torch.is_grad_enabled():
             return self.plainly(options)
         starts, source = distinct_starts(options, options["input_ids"].shape[1])
         output = self.plainly(starts)
@@ -144,8 +142,13 @@ class Shortcuts:
         reserve(output[self.cache_name])
         return output
 
+    def decoding(self, options: Row) -> Any:
+        if "mask" in self.usable and options["input_ids"].shape[1] == 1:
+            return self.with_ready_mask(options)
+        return self.plainly(options)
+
     def with_ready_mask(self, options: Row) -> Any:
-        if options["input_ids"].shape[1] > 1 or not is_plain(options[self.cache_name]):
+        if not is_plain(options[self.cache_name]):
             return self.plainly(options)
         return self.plainly(options | {"attention_mask": options["attention_mask"].bool()[:, None, None]})
 
@@ -157,48 +160,3 @@ def note_what_is_read(model: Any, _: Any, options: Row) -> None:
         shortcuts.last = options["logits_to_keep"]
 
 
-@torch.no_grad()
-def usable_shortcuts(shortcuts: Shortcuts) -> set[str]:
-    """Those that give the model's own output on a few padded rows."""
-    rows = [[-1, 1, 5, 2, 7, 3], [-1, 1, 5, 2, 4, 8], [6, 3, 9, 4, 1, 2]]
-    tokens = torch.tensor(rows, device=shortcuts.model.device)
-    mask = (tokens >= 0).long()
-    options = dict(input_ids=tokens.clamp(min=0), attention_mask=mask, position_ids=(mask.cumsum(1) - 1).clamp(min=0))
-    options |= {"use_cache": False}  # type: ignore[dict-item]
-
-    def with_trunk() -> Any:
-        _, trunk = shortcuts.recording(options, 1)
-        with skipping(shortcuts.blocks, 1, trunk * mask[..., None]):
-            return shortcuts.plainly(options)
-
-    def without_unread() -> Any:
-        with unread.left_out(shortcuts.mlps, mask, 2):
-            return shortcuts.plainly(options)
-
-    def with_ready_mask() -> Any:
-        start = shortcuts.plainly({name: options[name][:, :-1] for name in BY_ROW} | {"use_cache": True})
-        step: Row = {name: options[name][:, -1:] for name in BY_ROW} | {"attention_mask": mask}
-        return shortcuts.with_ready_mask(step | {shortcuts.cache_name: start[shortcuts.cache_name]})
-
-    def works(attempt: Callable[[], Any]) -> bool:
-        try:
-            truth = shortcuts.plainly(options).last_hidden_state[:, -1]
-            return bool((attempt().last_hidden_state[:, -1] - truth).norm() < 2e-3 * truth.norm())
-        except Exception:
-            return False
-
-    attempts = {"trunk": with_trunk, "starts": lambda: shortcuts.sharing_starts(options, 4), "unread": without_unread}
-    if shortcuts.model.config._attn_implementation == "sdpa":
-        attempts["mask"] = with_ready_mask
-    return {name for name, attempt in attempts.items() if works(attempt)}
-
-
-def install_shortcuts(model: Any) -> None:
-    body = model.base_model
-    depth = getattr(body.config.get_text_config(), "num_hidden_layers", 0)
-    lists = [part for part in body.modules() if isinstance(part, nn.ModuleList) and len(part) == depth]
-    if lists:
-        shortcuts = Shortcuts(body, lists[0])
-        shortcuts.usable = usable_shortcuts(shortcuts)
-        body.forward = shortcuts
-        model.register_forward_pre_hook(note_what_is_read, with_kwargs=True)

@@ -1,4 +1,4 @@
-"""The one call with which a script reads what it cannot read alone."""
+"""What a script calls for the sources that it cannot read alone, or not as well."""
 
 import os
 import re
@@ -6,12 +6,15 @@ import shlex
 from collections.abc import Iterable
 
 from rlhf_tools.data import sources
+from rlhf_tools.data.downloads import download
 from rlhf_tools.data.own_fields import in_own_fields
 from rlhf_tools.data.tables import Rows
 from rlhf_tools.data.text import BOOK_LENGTH, passages
 from rlhf_tools.data.values import are_no_responses
 from rlhf_tools.errors import OtherLayout, UserError, at, printable
 from rlhf_tools.files import Row
+
+__all__ = ["download", "read_rows"]
 
 RESPONSE_FIELD = re.compile(r"chosen|rejected|sample\d*")
 
