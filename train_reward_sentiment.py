@@ -1535,6 +1535,7 @@ def save_reward_model(args: Args, codec: Codec, model: RewardModel, path: Path) 
     tokenizer.chat_template = codec.chat and codec.chat.for_scoring(codec.decode(codec.eos[:1]))
 
     body = clone(merged(args, model.body.model, path))
+    seed_torch(args.seed)  # for the pad token's embedding, which is never read
     body.resize_token_embeddings(max(len(tokenizer), len(body.get_input_embeddings().weight)), mean_resizing=False)
     body.config.get_text_config().pad_token_id = tokenizer.pad_token_id
     body.config.update({"num_labels": 1, "problem_type": "regression", "architectures": None})

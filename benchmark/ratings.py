@@ -25,10 +25,13 @@ from rlhf_tools.errors import UserError
 JUDGE_SHARE = 0.25
 # A text may have 64 tokens.
 FIT = "--preset small --trainable-layers 6 --query-length 6 --response-length 64 --reward-batch-size 16"
-FIT += " --normalize-samples 32 --resume"
+FIT += " --normalize-samples 32 --held-out-fraction 0.05 --resume"
 JUDGE = "--base-model distilbert/distilgpt2 --reward-lr 2e-4"
 REWARD = "--base-model openai-community/gpt2 --reward-lr 3e-4"
-POLICY = "--preset small --query-length 6 --response-length 12 --total-episodes 640 --lr 5e-4 --kl-coef 0.15"
+# A cheaper one, for the experiments that train many.
+SMALL_REWARD = "--base-model distilbert/distilgpt2 --trainable-layers 2 --reward-lr 1e-3 --reward-batch-size 8"
+OPENINGS = "--query-length 6 --response-length 12"  # a policy continues the first few tokens of a text
+POLICY = f"--preset small {OPENINGS} --total-episodes 640 --lr 5e-4 --kl-coef 0.15"
 POLICY += " --kl-target None --eval-episodes 128 --resume"
 
 
@@ -51,7 +54,7 @@ def split_ratings(source: str, folder: Path) -> None:
             path.write_text("".join(lines))
 
 
-def fit_flags(folder: Path, part: str, flags: str) -> list[str]:
+def fit_flags(folder: Path, part: str, flags: str = "") -> list[str]:
     data = str(folder / f"{part}.jsonl")
     own = JUDGE if part == "judge" else REWARD
     return [*f"{FIT} {own}".split(), "--labels", data, "--queries", data, *split_flags("--flags", flags)]

@@ -55,9 +55,10 @@ def grpo_step(
         surrogate = torch.max(-advantages[rows] * ratio, -advantages[rows] * clipped)
         gap = rollout.ref_logprobs[rows] - logprobs
         kl = (gap.exp() - gap - 1) * ratio  # the k3 estimate, corrected for the policy that sampled
-        loss = ((surrogate + rollout.kl_coef * kl) * episodes.mask[rows]).sum() / episodes.mask[minibatch].sum()
+        shares = episodes.mask[rows] / episodes.mask[minibatch].sum()  # each token's, in the minibatch's mean
+        loss = ((surrogate + rollout.kl_coef * kl) * shares).sum()
         script.accelerator().backward(loss)
-        totals.add({"loss/total": loss})
+        totals.add({"loss/total": loss, "policy/approxkl": (0.5 * ratio.log().square() * shares).sum()})
     return {"lr": lr, "grad_norm": script.adam_step(optimizer, lr, args.max_grad_norm)} | totals.over_processes()
 
 

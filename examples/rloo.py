@@ -53,7 +53,7 @@ def rloo_step(
         clipped = ratio.clamp(1 - args.cliprange, 1 + args.cliprange)
         loss = torch.max(-advantages[rows] * ratio, -advantages[rows] * clipped).sum() / len(minibatch)
         script.accelerator().backward(loss)
-        totals.add({"loss/total": loss})
+        totals.add({"loss/total": loss, "policy/approxkl": 0.5 * ratio.log().square().sum() / len(minibatch)})
     return {"lr": lr, "grad_norm": script.adam_step(optimizer, lr, args.max_grad_norm)} | totals.over_processes()
 
 

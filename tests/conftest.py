@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+import sync_scripts
 from helpers import FAMILIES, make_model
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
@@ -26,8 +27,12 @@ def tiny(models):
 
 
 @pytest.fixture(autouse=True)
-def in_scratch_folder(tmp_path, monkeypatch):
+def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # Drawing takes longer than a tiny run's training. The tests that start real processes do draw.
-    monkeypatch.setattr("rlhf_tools.extras.plots.plot_curves", lambda folder: None)
-    monkeypatch.setattr("huggingface_hub.utils._cache_assets.HF_ASSETS_CACHE", str(tmp_path / "assets"))
+    monkeypatch.setattr("rlhf_tools.runs.plots.plot_curves", lambda folder: None)
+    assets = tmp_path_factory.mktemp("assets")
+    monkeypatch.setenv("HF_ASSETS_CACHE", str(assets))
+    monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(assets))
+    for name in sync_scripts.SCRIPTS:
+        monkeypatch.setattr(name.removesuffix(".py") + ".CACHE", assets / "rlhf-reference")

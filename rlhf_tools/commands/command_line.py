@@ -3,7 +3,8 @@
 import io
 import shlex
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import tyro
@@ -11,11 +12,12 @@ import tyro
 from rlhf_tools.errors import UserError, printable
 
 
-def run_tool(function: Callable[..., Any], argv: list[str] | None = None) -> None:
+@contextmanager
+def refusals() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):  # users' text must not crash a terminal that lacks its letters
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        tyro.cli(function, args=argv)
+        yield
     except KeyboardInterrupt:
         sys.exit(130)
     except ModuleNotFoundError as error:
@@ -26,6 +28,11 @@ def run_tool(function: Callable[..., Any], argv: list[str] | None = None) -> Non
             raise
         print(f"Error: {printable(str(error))}", file=sys.stderr)
         sys.exit(2)
+
+
+def run_tool(function: Callable[..., Any], argv: list[str] | None = None) -> None:
+    with refusals():
+        tyro.cli(function, args=argv)
 
 
 def split_flags(flag: str, text: str) -> list[str]:

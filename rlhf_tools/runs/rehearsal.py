@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 import transformers
-from huggingface_hub.constants import HF_ASSETS_CACHE
+from huggingface_hub import constants
 
 from rlhf_tools.errors import UserError, at
 from rlhf_tools.features.functions import AnyFunction, columns_for
@@ -30,8 +30,8 @@ def try_training(model: Any) -> None:
 
 def try_saving(save_reward_model: Callable[[Path], None]) -> None:
     """Beside the model hub's cache, which has room for models."""
-    os.makedirs(HF_ASSETS_CACHE, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=HF_ASSETS_CACHE) as folder:
+    os.makedirs(constants.HF_ASSETS_CACHE, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=constants.HF_ASSETS_CACHE) as folder:
         path = Path(folder, "reward_model")
         save_reward_model(path)
         model, info = load(transformers.AutoModelForSequenceClassification, str(path), output_loading_info=True)

@@ -1,0 +1,1 @@
+"""rlhf-check: tests a changed copy of a script on a tiny model."""
