@@ -81,8 +81,8 @@ Tokens = Sequence[int]
 Row = dict[str, Any]
 
 # A field's type says what it allows. A plain int or float allows any finite number.
-Count = Annotated[int, Interval(ge=1, le=10**12)]
-Size = Annotated[int, Interval(ge=1, le=10**6)]
+Count = Annotated[int, Interval(ge=1, le=1_000_000_000_000)]
+Size = Annotated[int, Interval(ge=1, le=1_000_000)]
 Positive = Annotated[float, Interval(gt=0)]
 NonNegative = Annotated[float, Interval(ge=0)]
 Text = Annotated[str, AfterValidator(lambda text: text.replace("\\n", "\n"))]  # a line break is hard to type
@@ -144,7 +144,7 @@ class Args:
     """The reward model's learning rate, annealed to zero over one epoch."""
     reward_batch_size: Count = 32
     """Labels per step, over all processes."""
-    normalize_samples: Annotated[int, Interval(ge=2, le=10**6)] = 256
+    normalize_samples: Annotated[int, Interval(ge=2, le=1_000_000)] = 256
     """Base-model samples on which the scores' mean and deviation are set."""
 
     # After the paper
@@ -808,7 +808,7 @@ def load_data(path: Path) -> Data:
 
 
 def is_ids(value: Any) -> bool:
-    return isinstance(value, list) and set(map(type, value)) == {int}
+    return isinstance(value, list) and set(map(type, value)) == {int} and min(value) >= 0
 
 
 def unpadded(ids: list[int]) -> list[int]:
@@ -908,7 +908,9 @@ def parse_labels(args: Args, codec: Codec, rows: Sequence[Row], held_out: Iterab
 
 def sorted_labels(args: Args, labels: list[Label], read: int) -> Labels:
     """By side, and within --num-labels."""
-    trained = at_most(args.num_labels, [label for label in labels if not label.query.held_out])
+    trained = [label for label in labels if not label.query.held_out]
+    if len(trained) > args.num_labels:
+        trained = at_most(args.num_labels, trained)
     held_out = [label for label in labels if label.query.held_out]
     result = Labels(trained, held_out, read - len(trained + held_out))
     report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} empty, undecided or surplus."
@@ -962,7 +964,7 @@ def read_data(args: Args, codec: Codec, context: int) -> tuple[Row, Data]:
     if labels and args.preset == "paper" and is_ids(labels[0].get("query")):
         args.open_settings -= {"response_length", "truncate_text"}
     elif labels:
-        choose(args, "as the labels are your own", queries=None, num_labels=10**12, truncate_text=None)
+        choose(args, "as the labels are your own", queries=None, num_labels=1_000_000_000_000, truncate_text=None)
     queries = source_rows(args, args.queries, labelled=False)
     if not queries or not ("queries" in args.open_settings or is_book(queries[0])):
         choose(args, "as the queries are no books", start_text=None, end_text=None, truncate_text=None)
@@ -998,7 +1000,7 @@ class Fp32Linear(nn.Linear):
 
 def load_pretrained(auto_class: Any, name: str) -> Any:
     """In fp32, without dropout, pickles or remote code, and with no weight left at random."""
-    options = dict(dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True)
+    os.environ["DISABLE_SAFETENSORS_CONVERSION"] = "true"  # or transformers asks the Hub to convert a pickled model
     load = auto_class.from_pretrained
     if (
         find_adapter_config_file(name)
@@ -1007,7 +1009,9 @@ def load_pretrained(auto_class: Any, name: str) -> Any:
         from rlhf_tools.features.loading import unusual_loader
 
         load = unusual_loader(auto_class)
-    model, info = load(name, **options)
+    model, info = load(
+        name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+    )
     require(not info["missing_keys"], f"it has no weights for {info['missing_keys']}.")
     if type(model.get_output_embeddings()) is nn.Linear:
         model.get_output_embeddings().__class__ = Fp32Linear
@@ -1372,10 +1376,11 @@ class Run:
     in_steps = False  # whether a signal must wait for the end of a step
     must_stop = False
 
-    def __init__(self, args: Args, inputs: "Inputs") -> None:
+    def __init__(self, args: Args, inputs: "Inputs", undo: ExitStack) -> None:
         self.args = args
         self.folder = Path(args.output_dir)
         self.lock = filelock.FileLock(self.folder / ".lock", timeout=0)
+        undo.callback(self.lock.release)
         self.state: Row = on_main(self.open, inputs)
         self.kept: Row = send_to_device(self.state["kept"], device())
         self.base_memory = {tensor.data_ptr(): tensor for tensor in inputs.base.state_dict().values()}
@@ -1579,7 +1584,7 @@ def load_inputs(args: Args) -> Inputs:
     """The models that the flags name, and the data: what a stopped run has kept, or else what the sources give."""
     base = load_language_model(args, args.base_model)
     codec = load_codec(args, base.model)
-    context = getattr(base.model.config.get_text_config(), "max_position_embeddings", 10**6)
+    context = getattr(base.model.config.get_text_config(), "max_position_embeddings", 1_000_000)
     context -= len(codec.prefix) + len(codec.suffix)
     if on_main(run_to_resume, args):
         data = on_main(load_data, Path(args.output_dir, "prepared_data.jsonl"))
@@ -1670,8 +1675,10 @@ def reward_summary(run: Run) -> Row:
 
 # --- The command line -------------------------------------------------------------------------------------------------
 
-FREE_ON_RESUME = "output_dir resume save_interval micro_batch_size threads compile dry_run track wandb_project exp_name"
-FREE_ON_RESUME += " encoding eval_interval share_code preset open_settings"  # these settings change no result
+FREE_ON_RESUME = (  # these settings change no result
+    "output_dir resume save_interval micro_batch_size threads compile dry_run track wandb_project exp_name "
+    "encoding eval_interval share_code preset open_settings"
+)
 
 
 def validated(settings: type[Args], values: Row) -> Args:
@@ -1716,12 +1723,14 @@ def require_same(now: Row, before: Row, alternative: Row) -> None:
 def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
     """Parse twice: for the preset or the run to resume, then on top of that, so that explicit flags win."""
     first = tyro.cli(settings, args=[word for word in argv if word not in ("-h", "--help")])
+    first.output_dir = first.output_dir or on_main(str, f"runs/{first.task}-{datetime.now():%Y%m%d-%H%M%S-%f}")
     record = on_main(run_to_resume, first)
     preset = record.get("preset", first.preset).replace("auto", "paper" if device().type == "cuda" else "small")
     own = inspect.get_annotations(settings) if settings is not Args else {}  # these defaults beat the preset's
     values = {name: value for name, value in preset_settings(first.task, preset).items() if name not in own}
     defaults = validated(settings, record | record.get("paths", {}) or values)
     args = validated(settings, vars(tyro.cli(settings, args=argv, default=defaults)) | {"preset": preset})
+    args.output_dir = first.output_dir
     say(f"Preset {preset}, task {args.task}, seed {args.seed}, base model {args.base_model}.")
     if record:
         require_same(
@@ -1751,7 +1760,6 @@ def set_up_process(args: Args) -> None:
 
 def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | None:
     """Load the inputs, and run `algorithm` in the run's folder. Returns the summary."""
-    args.output_dir = args.output_dir or on_main(str, f"runs/{args.task}-{datetime.now():%Y%m%d-%H%M%S-%f}")
     summary = on_main(read_json, Path(args.output_dir, "summary.json"))
     if summary:
         say("This run has already finished.")
@@ -1774,8 +1782,7 @@ def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | N
         say(pprint.pformat(vars(args)))
         return None
 
-    run = Run(args, inputs)
-    undo.callback(run.lock.release)
+    run = Run(args, inputs, undo)
     if args.track:
         on_main(run.start_wandb)
     if HAS_TOOLS:

@@ -31,7 +31,8 @@ ABLATIONS = {
         "value_loss = 0.5 * error",
     ),
     "no_reward_normalisation": (
-        "    model.gain.copy_(std / scores.std(correction=0))\n    model.bias.copy_(mean - model.gain * scores.mean())\n",
+        "    model.gain.copy_(std / scores.std(correction=0))\n"
+        "    model.bias.copy_(mean - model.gain * scores.mean())\n",
         "",
     ),
 }

@@ -41,7 +41,7 @@ def optimal_curve(rewards: np.ndarray) -> np.ndarray:
 
 @torch.no_grad()
 def reference_rewards(folder: Path, samples: int) -> np.ndarray:
-    """(queries, samples) the judge's scores of the base model's responses to held-out queries of the run in `folder`."""
+    """(queries, samples) the judge's scores of the base model's responses to a run's held-out queries."""
     path = folder / f"reference_rewards_{samples}.json"
     if not path.exists():
         run = load_run(folder)
@@ -138,7 +138,9 @@ class Paper:
         self.run({"judge": [judge], **rewards})
         self.run(policies)
 
-        print(f"\nFigure 4. The judge's own held-out correlation is {judge.summary['reward_model']['correlation']:.2f}.")
+        print(
+            f"\nFigure 4. The judge's own held-out correlation is {judge.summary['reward_model']['correlation']:.2f}."
+        )
         rates = {count: [win_rate(job.folder) for job in policies[count]] for count in counts}
         for count in counts:
             correlations = [job.summary["reward_model"]["correlation"] for job in rewards[count]]

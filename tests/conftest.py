@@ -1,7 +1,9 @@
+import importlib
 import os
 
 import pytest
 import torch
+from accelerate.state import AcceleratorState
 from hypothesis import settings
 
 import sync_scripts
@@ -35,4 +37,7 @@ def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("HF_ASSETS_CACHE", str(assets))
     monkeypatch.setattr("huggingface_hub.constants.HF_ASSETS_CACHE", str(assets))
     for name in sync_scripts.SCRIPTS:
-        monkeypatch.setattr(name.removesuffix(".py") + ".CACHE", assets / "rlhf-reference")
+        module = importlib.import_module(name.removesuffix(".py"))
+        monkeypatch.setattr(module, "CACHE", assets / "rlhf-reference")
+        module.accelerator.cache_clear()
+    AcceleratorState._reset_state()  # it holds the precision of the test before

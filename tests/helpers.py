@@ -49,6 +49,7 @@ def flags(model, ppo=True, **changes):
     options |= dict(reward_batch_size=8, reward_lr=1e-3, normalize_samples=16, threads=1, output_dir="run")
     if ppo:
         options |= dict(batch_size=8, total_episodes=24, ppo_epochs=2, lr=1e-3, eval_episodes=8, sample_interval=1)
+        options |= dict(kl_coef=0.1, kl_target=None)
     words = []
     for name, value in (options | changes).items():
         if value is not ...:
@@ -70,8 +71,23 @@ def refusal(capsys, model, module=script, **changes):
 
 
 def load(model, module=script, **changes):
-    args = module.parse_args(flags(model, **changes))
+    args = module.parse_args(flags(model, **{"output_dir": ...} | changes))
     return args, module.load_inputs(args)
+
+
+def watch_the_end(monkeypatch):
+    """After a run, the list holds its args, inputs, run and trained models."""
+    seen, finish = [], script.save_and_evaluate
+    monkeypatch.setattr(script, "save_and_evaluate", lambda *parts: seen.extend(parts) or finish(*parts))
+    return seen
+
+
+def stage(name, folder="run"):
+    return script.read_checkpoint(Path(folder, "checkpoints/last.pt"))["stages"][name]
+
+
+def query(*tokens):
+    return script.Query(tokens, str(tokens))
 
 
 def start(*command, **environment):

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import openpyxl
 import pytest
-from rlhf_tools.command_line import run_tool
 
 import train_policy_sentiment as script
 from helpers import refusal, write_rows
-from rlhf_tools import convert_labels
+from rlhf_tools.commands import convert as converter
+from rlhf_tools.commands.command_line import run_tool
+from test_data import read
 
 ASKED, GOOD, BAD = "Name a tree.", "An oak.", "An otter."
 SIDES = {"one": BAD, "two": GOOD}
@@ -34,7 +35,7 @@ def ranked(one, two, status="submitted"):
 
 
 def converted(source, *words):
-    run_tool(convert_labels.convert, [str(source), "out.jsonl", *words])
+    run_tool(converter.convert, [str(source), "out.jsonl", *words])
     return script.read_jsonl(Path("out.jsonl"))
 
 
@@ -101,9 +102,7 @@ LAYOUTS = {
 def test_a_layout_gives_its_label_and_counts_that_add_up(name, capsys):
     rows, skipped = LAYOUTS[name]
     converted(write_rows("in.jsonl", rows))
-    codec = script.gpt2_codec()
-    (label,) = script.read_labels(script.Args(), codec, script.read_rows("out.jsonl")).trained
-    assert [codec.decode(tokens) for tokens in (label.query, *label.responses)] == [ASKED, f" {GOOD}", f" {BAD}"]
+    assert read("out.jsonl") == [(ASKED, [f" {GOOD}", f" {BAD}"], 0)]
     output = capsys.readouterr().out
     assert f"hold {1 + skipped} entries: 1 converted, {skipped} skipped" in output and GOOD in output
 
@@ -117,11 +116,12 @@ def test_a_dialogue_keeps_its_messages_and_its_response_is_the_last_turn():
     assert messages == transcript | {"prompt": "User: a\n\nAssistant: b\n\nUser: c\n\nAssistant:"}
 
 
-def test_only_texts_with_no_other_column_are_split_at_their_common_start():
+def test_only_texts_with_no_other_column_are_split_at_their_common_start(capsys):
     row = {"chosen": "It was great", "rejected": "It was grim"}
-    assert convert_labels.convert_row(row) == {"prompt": "It was", "chosen": " great", "rejected": " grim"}
-    with pytest.raises(convert_labels.UserError, match="the prompt may be in"):
-        convert_labels.convert_row(row | {"task": "Judge the film."})
+    with pytest.raises(SystemExit):
+        converted(write_rows("in.jsonl", [row | {"task": "Judge the film."}]))
+    assert "the prompt may be in" in capsys.readouterr().err
+    assert converted(write_rows("in.jsonl", [row])) == [{"prompt": "It was", "chosen": " great", "rejected": " grim"}]
 
 
 def test_ratings_keep_a_zero():
@@ -156,5 +156,5 @@ def test_the_scripts_refusal_gives_a_command_that_works(tiny, name, capsys):
     source = write_rows("my labels.jsonl", rows) if name == "webgpt" else "my labels.csv"
     command = shlex.split(refusal(capsys, tiny, labels=source).split("`")[1])
     assert command[0] == "rlhf-convert"
-    run_tool(convert_labels.convert, command[1:])
+    run_tool(converter.convert, command[1:])
     assert [row["chosen"] for row in script.read_jsonl(Path("converted.jsonl"))] == [f" {GOOD}"]

@@ -16,8 +16,8 @@ from transformers import AutoModelForCausalLM
 
 import train_policy_sentiment as script
 import train_supervised
-from helpers import PLANTED, assert_same_run, flags, metrics, summary, weights
-from rlhf_tools.extras import process
+from helpers import PLANTED, assert_same_run, flags, metrics, stage, summary, weights
+from rlhf_tools.speed import process
 
 ADAM = "    return TensorFlowAdam(weights, eps=1e-5, fused=True)\n"
 MODELS = '    """The policy starts as a copy of the base model, which itself is never trained."""\n'
@@ -82,7 +82,7 @@ def test_any_optimizer_trains_and_resumes(tiny, optimizer, monkeypatch):
     assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
     assert len(moved(Path("run/policy"), tiny)) == 40
     if "AdamW" in optimizer:
-        first, second = script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["ppo"]["adam"]["param_groups"]
+        first, second = stage("ppo")["optimizer"]["param_groups"]
         assert second["lr"] == pytest.approx(first["lr"] / 10) and first["eps"] == 1e-8
 
 
@@ -97,26 +97,23 @@ def test_a_new_flag_needs_only_its_field(tiny, monkeypatch, capsys):
     monkeypatch.setenv("FAULT_AT", "2")
     with pytest.raises(SystemExit):
         script.main(flags(tiny, **options))
-    penalty = "    scores[penalized] = args.penalty_score\n"
+    penalty = "    scores[penalized] = penalty_score(args, models.scorer, scores)\n"
     train = edited(("    whiten_rewards: bool", field), (penalty, penalty + "    scores += args.length_bonus\n"))
     with pytest.raises(SystemExit):
         train(tiny, resume=True, length_bonus=1, **options)
-    assert "--length-bonus was 0.0, now 1.0" in capsys.readouterr().err
+    assert "'length_bonus': 0.0" in capsys.readouterr().err
     plain, lowered = train(tiny, resume=True, **options), train(tiny, output_dir="less", length_bonus=-2, **options)
     assert metrics(lowered)[0]["objective/score"] == metrics(plain)[0]["objective/score"] - 2
-    assert "mine.py is not the code that this run had" in capsys.readouterr().out
+    assert "mine.py has changed" in capsys.readouterr().out
     config = json.loads((plain / "args.json").read_text())
     assert (
-        config["code_changes"][0]["updates"] == 1 and (plain / "script.py").read_text() == Path("mine.py").read_text()
+        config["code_changes"][0]["updates"] == 2 and (plain / "script.py").read_text() == Path("mine.py").read_text()
     )
     assert next(plain.glob("code/script-*.py")).read_text() == Path(script.__file__).read_text()
 
 
 @pytest.mark.parametrize("layers", [None, 2])
 def test_a_frozen_weight_stays_frozen(tiny, layers):
-    model = script.load_pretrained(AutoModelForCausalLM, str(tiny))
-    model.transformer.h[2].mlp.requires_grad_(False)
-    assert not script.LanguageModel(model, layers, 1.0).body.top_blocks[-1].mlp.c_fc.weight.requires_grad
     freeze = MODELS + "    inputs.base.model.transformer.h[2].mlp.requires_grad_(False)\n"
     changed = moved(edited((MODELS, freeze))(tiny, trainable_layers=layers, **DIRECT) / "policy", tiny)
     assert "transformer.h.2.attn.c_attn.weight" in changed and not any("h.2.mlp" in name for name in changed)
@@ -147,7 +144,7 @@ def test_kept_values_resume_under_any_name_also_if_changed_in_place(tiny, monkey
     scoring = "        # 2. Score the responses, and charge for their KL from the reference.\n"
     note = """\
         run.kept.setdefault("rounds", []).append(update)
-        run.kept.setdefault("best", episodes.logprobs.new_zeros(())).add_(episodes.logprobs.mean())
+        run.kept.setdefault("best", torch.zeros(())).add_(episodes.responses.float().mean() / 30)
 """
     update = "        # 3. Update the policy and the critic.\n"
     use = '        rollout.rewards[:, -1] -= run.kept["best"] / len(run.kept["rounds"])\n'
@@ -157,8 +154,8 @@ def test_kept_values_resume_under_any_name_also_if_changed_in_place(tiny, monkey
     monkeypatch.setenv("FAULT_AT", "5")  # in an update, after `note` has run
     with pytest.raises(SystemExit):
         train(tiny, **options)
-    saved = script.read_checkpoint(max(Path("run/checkpoints").iterdir()))
-    assert saved["kept"]["rounds"] == list(range(saved["ppo"]["step"])) != []
+    saved = script.read_checkpoint(Path("run/checkpoints/last.pt"))
+    assert saved["kept"]["rounds"] == list(range(saved["stages"]["ppo"]["step"])) != []
     assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
 
 

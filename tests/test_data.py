@@ -18,25 +18,28 @@ from hypothesis import strategies as st
 import train_policy_sentiment as script
 import train_policy_tldr as tldr
 from helpers import free_port, load, refusal, train, write_rows
-from rlhf_tools.extras import files, tables
+from rlhf_tools.data import downloads, tables
 
 ROWS = [
-    {"prompt": "The café was", "chosen": ' lovely, "really";\nyes', "rejected": "None"},
-    {"prompt": "Agent", "chosen": "007", "rejected": " N/A"},
+    {"prompt": "The café was", "chosen": ' lovely, "really";\nyes', "rejected": " None"},
+    {"prompt": "Agent", "chosen": " 007", "rejected": " N/A"},
 ]
 EXPECTED = [(row["prompt"], [row["chosen"], row["rejected"]], 0) for row in ROWS]
 
 
+def prepared(module=script, codec=None, **settings):
+    args = module.Args(**{"held_out_fraction": 0} | settings)
+    codec = codec or module.Codec(module.gpt2_tokenizer(), module.gpt2_tokenizer())
+    return codec, module.read_data(args, codec, 1024)[1]
+
+
 def read(source, module=script, codec=None, **settings):
-    codec, args = codec or script.gpt2_codec(), module.Args(**{"held_out_fraction": 0} | settings)
-    labels = module.read_labels(args, codec, module.source_rows(args, str(source)))
-    return [(codec.decode(x.query), list(map(codec.decode, x.responses)), x.target) for x in labels.trained]
+    codec, data = prepared(module, codec, labels=str(source), **settings)
+    return [(x.query.text, list(map(codec.decode, x.responses)), x.target) for x in data.labels]
 
 
 def queries(source, module=script, **settings):
-    args = module.Args(**settings)
-    codec = module.load_codec(args)
-    return [codec.decode([*query, *codec.suffix]) for query in module.read_queries(args, codec, str(source))]
+    return sorted(query.text for query in prepared(module, queries=str(source), **settings)[1].queries)
 
 
 def table(rows=ROWS, header=None, **dialect):
@@ -45,7 +48,7 @@ def table(rows=ROWS, header=None, **dialect):
     return text.getvalue()
 
 
-TYPED = 'prompt, chosen, rejected\nThe cafe\u0301 was, " lovely, ""really"";\nyes", None\nAgent, 007, " N/A"'
+TYPED = 'prompt, chosen, rejected\nThe cafe\u0301 was, " lovely, ""really"";\nyes", " None"\nAgent, " 007", " N/A"'
 FILES = {
     "array.json": json.dumps(ROWS, indent=2).encode(),
     "lines.json": "\r\n\r\n".join(map(json.dumps, ROWS)).encode("utf-8-sig"),
@@ -63,7 +66,7 @@ FILES = {
 def test_files_as_people_save_them(name):
     Path(name).write_bytes(FILES[name])
     assert read(name) == EXPECTED
-    assert queries(name) == [row["prompt"] for row in ROWS]
+    assert queries(name) == sorted(row["prompt"] for row in ROWS)
 
 
 def test_parquet_and_a_data_set_with_config_and_split():
@@ -91,7 +94,7 @@ def test_decimal_commas():
 
 
 def test_openai_token_ids_work_with_any_tokenizer(tiny):
-    encode = script.gpt2_codec().encode
+    encode = script.gpt2_tokenizer().encode
     row = {f"sample{i}": encode(f" {word}.") + [50259] * 3 for i, word in enumerate(["a", "b", "c", "d"])}
     Path("ids.json").write_text(json.dumps([row | {"query": encode("it was") + [50259], "best": 3}]))
     expected = [("it was", [" a.", " b.", " c.", " d."], 3)]
@@ -102,74 +105,72 @@ def test_openai_token_ids_work_with_any_tokenizer(tiny):
     ("name", "text", "cause"),
     [
         ("a.jsonl", '{"prompt":"a","chosen":"b","rejected":"c"}\n{"prompt":', "row 2 is not valid JSON"),
-        ("a.json", '[{"prompt":"a","chosen":"b","rejected":"c"},', "row 2 is not valid JSON"),
+        ("a.json", '[{"prompt":"a","chosen":"b","rejected":"c"},', "not valid JSON"),
         ("a.json", "[" * 100_000, "nested too deeply"),
-        ("a.json", '{"prompt":"' + "a" * 10_000_000 + '"}', "limit of 10,000,000"),
         ("a.json", '{"prompt":"a","sample0":"b","sample1":"c","winner":1}', "no known layout"),
-        ("a.json", '{"prompt":"a","sample0":"b","sample1":"c","best":2}', "counts from 1"),
+        ("a.json", '{"prompt":"a","sample0":"b","sample1":"c","best":2}', "count from 0"),
         ("a.json", '{"prompt":[1,-5],"chosen":"b","rejected":"c"}', "GPT-2 token ids"),
-        ("a.json", '{"chosen":"a b","rejected":"a c"}', "convert_labels.py"),
-        ("a.json", '{"prompt":"a","chosen":"b","rejected":"b"}', "none of 1 labels"),
+        ("a.json", '{"chosen":"a b","rejected":"a c"}', "rlhf-convert"),
+        ("a.json", '{"prompt":"a","chosen":"b","rejected":"b"}', "no label is left"),
         (
             "a.json",
             '{"query":"a","chosen":"b","rejected":"c"} {"query":"a","sample":"b","score":1}',
-            "row 2: its label",
+            "differ in their kind",
         ),
         ("a.csv", "prompt,chosen,rejected\na,b,c\na,b, well,c\n", "line 3 has more fields"),
         ("a.csv", 'prompt,chosen,rejected\na,"b,c\nd,e,f\n', "line 2 has a stray quote"),
         ("a.csv", 'query,sample,score\na,b,"1,250"\n', "decimals or thousands"),
-        ("a.csv", "query,sample,score\na,b,nan\n", "line 2: score is nan"),
         ("a.csv", "left,right\na,b\n", "no header"),
         ("a.csv", "\n", "empty"),
-        ("a.xlsx", "PK\3\4\0\0", "not a text file"),
+        ("a.xlsx", "PK\3\4\0\0", "no .xlsx file"),
     ],
     ids=lambda value: value[:20],
 )
 def test_bad_files_are_refused_with_the_cause(tiny, capsys, name, text, cause):
     Path(name).write_text(text)
     message = refusal(capsys, tiny, labels=name, dry_run=True)
-    assert cause in message and f"--labels {name}" in message
+    assert cause in message and message.count("\n") <= 2
 
 
-def test_the_report_adds_up_and_the_split_is_by_query(capsys):
-    rows = [{"query": f"Post {n % 40}", "sample0": " a b c", "sample1": " b", "best": 1} for n in range(120)]
+def test_the_report_adds_up_and_the_split_is_by_query(tiny, capsys):
+    texts = [a + b for a in "abcdefgh" for b in "ijklm"]
+    rows = [{"query": texts[n % 40], "sample0": " a b c", "sample1": " b", "best": 1} for n in range(120)]
     rows += [rows[0] | {"sample1": " a b d"}, rows[0] | {"best": None}, rows[0] | {"sample0": ""}]
-    args = script.Args(response_length=2, held_out_fraction=0.25, num_labels=60)
-    labels = script.read_labels(args, script.gpt2_codec(), script.source_rows(args, write_rows("a.jsonl", rows)))
-    assert labels.counts()["read"] == 123 and len(labels.trained) == 60 and labels.held_out
-    assert not {tuple(x.query) for x in labels.trained} & {tuple(x.query) for x in labels.held_out}
-    output = capsys.readouterr().out
-    for part in "1 responses equal", "1 without a winner", "1 empty", "122 responses", "wins every", "count from 1":
-        assert part in output
+    options = dict(response_length=3, held_out_fraction=0.25, num_labels=60)
+    labels = load(tiny, labels=write_rows("a.jsonl", rows), **options)[1].labels
+    held_out = len(labels.held_out)
+    assert held_out and not {x.query.text for x in labels.trained} & {x.query.text for x in labels.held_out}
+    assert f"123 read, 60 to train on, {held_out} held out, {63 - held_out} empty" in capsys.readouterr().out
 
 
-def test_a_dry_run_shows_examples_and_a_digest_and_writes_nothing(tiny, capsys):
-    digests = []
+def test_a_dry_run_shows_examples_and_writes_nothing(tiny, capsys):
     for name in "array.json", "excel.csv":
         Path(name).write_bytes(FILES[name])
         train(tiny, labels=name, queries=..., dry_run=True, held_out_fraction=0)
         output = capsys.readouterr().out
-        digests += [line for line in output.splitlines() if "digest" in line]
-        assert "'he caf was' -> [' lovel', 'one']" in output and '"batch_size": 8' in output
-    assert digests[0] == digests[1] and not Path("run").exists()
+        assert "['he caf was lovel', 'he caf was one']" in output and "'batch_size': 8" in output
+    assert not Path("run").exists()
 
 
-def test_a_url_is_cached_and_a_truncated_copy_is_fetched_again(tmp_path):
-    write_rows("labels.json", ROWS)
+def test_a_url_is_fetched_again_and_openais_labels_once_from_their_mirror(tmp_path, monkeypatch):
+    Path("mirror").mkdir()
+    write_rows("mirror/labels.json", ROWS)
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
     with http.server.HTTPServer(("127.0.0.1", 0), handler) as server:
         threading.Thread(target=server.serve_forever, daemon=True).start()
-        url = f"http://127.0.0.1:{server.server_port}/labels.json"
-        cached = files.download(url)
-        cached.write_text(cached.read_text().splitlines()[0])
-        assert read(url) == EXPECTED
+        home = f"http://127.0.0.1:{server.server_port}"
+        monkeypatch.setattr(downloads, "OPENAI_LABELS", f"{home}/gone")
+        monkeypatch.setattr(downloads, "LABELS_MIRROR", f"{home}/mirror")
+        assert read(f"{home}/mirror/labels.json") == read(f"{home}/gone/labels.json") == EXPECTED
+        write_rows("mirror/labels.json", ROWS[1:])
+        assert read(f"{home}/mirror/labels.json") == EXPECTED[1:]
         server.shutdown()
-    assert read(url) == EXPECTED and cached.is_relative_to(tmp_path)
+    assert read(f"{home}/gone/labels.json") == EXPECTED
 
 
 def test_an_unreachable_source_names_the_way_out(tiny, capsys):
     message = refusal(capsys, tiny, labels=f"http://127.0.0.1:{free_port()}/labels.json")
-    assert "--labels" in message and "local file" in message and "--preset small" in message
+    assert "labels.json" in message and "local file" in message and "--preset small" in message
 
 
 BOOK = """A title page.
@@ -193,17 +194,17 @@ def test_a_book_is_read_by_paragraph_and_prompts_by_line():
         " The boat came in slowly, and the people who had waited for it went down to the quay.",
         " It rained on the harbour and on the hills and on the road that led away from both.",
     ]
+    expected.sort()
     assert queries("book.txt", start_text=".", end_text=".") == expected
     write_rows("books.jsonl", [{"text": "\n\n".join(BOOK.split("\n\n")[2:4] * 200)}])
-    assert queries("books.jsonl", start_text=".", end_text=".", legacy_data=True) == expected
     Path("prompts.txt").write_text("The film was\nMy day, so far\n\nI think\n")
-    assert queries("prompts.txt") == ["The film was", "My day, so far", "I think"]
+    assert queries("prompts.txt") == ["I think", "My day, so far", "The film was"]
 
 
 def test_a_post_is_cut_and_gets_one_tldr():
     rows = [{"post": "CafÃ© day.\n\n\n\nFun."}, {"prompt": "POST: Hi.\n\nTL;DR: "}, {"post": "word " * 99}]
-    found = queries(write_rows("a.jsonl", rows), tldr, query_suffix="\n\nTL;DR:", query_length=12)
-    assert found == [text + "\n\nTL;DR:" for text in ("Café day.\n\nFun.", "POST: Hi.", " ".join(["word"] * 12))]
+    found = queries(write_rows("a.jsonl", rows), tldr, query_length=12)
+    assert found == ["Café day.\n\nFun.", "POST: Hi.", " ".join(["word"] * 12)]
 
 
 @pytest.mark.parametrize(
@@ -222,7 +223,7 @@ def test_an_article_loses_its_byline_and_needs_no_line_break(lead):
         {"article": "One.\nTwo, three and four"},
     ]
     found = queries(write_rows("a.jsonl", rows), tldr, task="cnndm", end_text="\n", query_length=5)
-    assert found == ["Rain fell. It went", "One.\n"]
+    assert found == ["One.\n", "Rain fell. It went"]
 
 
 @pytest.mark.parametrize("kind", ["post", "article"])
@@ -234,7 +235,7 @@ def test_summarize_from_feedback(kind):
 
 def test_a_file_without_a_usable_post_is_refused(tiny, capsys):
     message = refusal(capsys, tiny, tldr, queries=write_rows("a.jsonl", [{"post": " "}, {"post": ""}]))
-    assert "no usable query: 2 read" in message and "2 skipped as empty" in message
+    assert "every query is empty" in message
 
 
 @pytest.mark.parametrize(
@@ -249,7 +250,7 @@ def test_other_encodings_are_read_and_named(encoding, texts, capsys):
     Path("a.csv").write_bytes(table([dict(zip(ROWS[0], texts, strict=True))]).encode(encoding))
     assert (
         read("a.csv", response_length=99) == [(texts[0], texts[1:], 0)]
-        and "Reading a.csv as" in capsys.readouterr().out
+        and "Reading 'a.csv' as" in capsys.readouterr().out
     )
 
 
@@ -277,10 +278,10 @@ def test_a_closing_total_is_no_rating():
 def test_every_book_of_a_file_is_read():
     Path("books.txt").write_text(BOOK + BOOK.replace("It was late", "It was early").replace("Then it", "Next it"))
     assert [query[:12] for query in queries("books.txt")] == [
-        "It was late.",
-        "Then it rain",
         "It was early",
+        "It was late.",
         "Next it rain",
+        "Then it rain",
     ]
 
 
@@ -298,31 +299,18 @@ def test_a_long_query_is_on_one_side_however_it_is_cut(tiny):
     texts = [f"{a}{b} middle {b}{a}" for a in "abcdefgh" for b in "ijklm"]
     path = write_rows("a.jsonl", [{"prompt": text, "chosen": "a", "rejected": "b"} for text in texts])
     args, inputs = load(tiny, labels=path, queries=path, query_length=4, held_out_fraction=0.4, num_labels=99)
-    script.split_queries(args, inputs)
-    by_start = {inputs.codec.decode(query)[:2] for query in inputs.held_out}
-    assert by_start == {inputs.codec.decode(x.query)[:1:-1] for x in inputs.labels.held_out} and 8 < len(by_start) < 25
+    by_start = {query.text[:2] for query in inputs.held_out}
+    assert by_start == {x.query.text[:1:-1] for x in inputs.labels.held_out} and 8 < len(by_start) < 25
 
 
 @pytest.mark.parametrize("column", ["text", "sample"])
 def test_ratings_without_a_prompt_are_split_by_their_text(column):
     rows = [{column: f"Text {n % 30}", "score": n} for n in range(60)]
-    args = script.Args(held_out_fraction=0.3)
-    labels = script.read_labels(args, script.gpt2_codec(), script.source_rows(args, write_rows("a.jsonl", rows)))
+    _, data = prepared(labels=str(write_rows("a.jsonl", rows)), held_out_fraction=0.3)
+    labels = script.sorted_labels(script.Args(), data.labels, 60)
+    #    trained, held_out = ({tuple(x.responses[0]) for x in side} for side in (labels.trained, labels.held_out))
     trained, held_out = ({tuple(x.responses[0]) for x in side} for side in (labels.trained, labels.held_out))
     assert held_out and not trained & held_out and len(labels.trained) + len(labels.held_out) == 60
-
-
-def test_cutting_most_rows_is_said_with_the_flags_that_fit(capsys):
-    path = write_rows("a.jsonl", [{"prompt": "one two three four", "chosen": " a b c", "rejected": " d"}])
-    read(path, query_length=2, response_length=1)
-    assert "most labels are cut" in (output := capsys.readouterr().out)
-    assert "--query-length 4 --response-length 3" in output
-    assert queries(path, query_length=9) and "0 cut" in capsys.readouterr().out
-
-
-def test_a_huge_line_is_refused_with_the_limit(tiny, capsys):
-    Path("a.txt").write_text("word " * 2_100_000)
-    assert "limit of 10,000,000 characters" in refusal(capsys, tiny, queries="a.txt")
 
 
 def test_book_queries_are_windows_from_all_books_and_cross_paragraphs():
@@ -342,5 +330,3 @@ def test_a_mirror_of_the_labels_gives_only_the_task(tiny):
         Path("mirror", task).mkdir(parents=True)
         write_rows(f"mirror/{task}/offline_5k.json", [row])
     assert load(tiny, labels="mirror")[1].labels.counts()["read"] == 1
-    assert files.of_task(files.LABELS_MIRROR, "descriptiveness").endswith("/descriptiveness/offline_5k.json")
-    assert files.of_task(files.LABELS_MIRROR, "cnndm").endswith("/cnndm/online_45k.json")

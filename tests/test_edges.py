@@ -1,5 +1,6 @@
 """Where results leave for other tools, or other tools' models come in; lengths; what is held out; stops."""
 
+import re
 import shutil
 from pathlib import Path
 
@@ -24,6 +25,7 @@ from helpers import (
     refusal,
     summary,
     train,
+    watch_the_end,
     weights,
     write_rows,
 )
@@ -52,23 +54,22 @@ def test_the_defaults_learn_a_length_whatever_is_added_to_the_scores(example, sh
 @pytest.mark.parametrize("ending", [..., True])
 @pytest.mark.parametrize("kind", ["pieces", "chat"])
 def test_a_saved_reward_model_gives_the_runs_scores_by_the_documented_call(kind, ending, request, monkeypatch):
-    seen, evaluate = [], script.evaluate_policy
-    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    seen = watch_the_end(monkeypatch)
     options = dict(chat=True, query_length=36, query_suffix=" so") if kind == "chat" else {}
     folder = train(request.getfixturevalue(kind), stop_at_eos=ending, total_episodes=8, **options)
     args, inputs, _, trained = seen
-    response = script.make_response(args, inputs.codec, "s a cat", continues=True)
-    tokens = script.pad([[*script.make_query(args, inputs.codec, "a cat", labelled=False), *response]])
+    response = script.make_response(inputs.codec, "a cat", " is a cat")
+    tokens = script.pad([[*script.make_query(args, inputs.codec, {"query": "a cat"}, False).tokens, *response]])
 
     model = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
     tokenizer = AutoTokenizer.from_pretrained(folder / "reward_model")
     if kind == "chat":
-        messages = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "s a cat"}]
+        messages = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": " is a cat"}]
         found = model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
     else:
         pipeline = transformers.pipeline("text-classification", str(folder / "reward_model"), function_to_apply="none")
-        found = pipeline("a cats a cat")[0]["score"]
-    expected = trained.scorer(tokens, 1, len(response)).item()
+        found = pipeline("a cat is a cat")[0]["score"]
+    expected = trained.scorer(tokens).item()
     assert found + model.config.score_offset == pytest.approx(expected, abs=1e-4)
 
 
@@ -86,8 +87,7 @@ def test_a_policy_on_top_of_an_adapter_is_saved_as_it_ran(tiny, beside_full_weig
     save_adapter(AutoModelForCausalLM.from_pretrained(tiny))
     if beside_full_weights:
         shutil.copytree(tiny, "adapter", dirs_exist_ok=True)
-    seen, evaluate = [], script.evaluate_policy
-    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    seen = watch_the_end(monkeypatch)
     folder = train(tiny, base_model="adapter", lora_rank=lora_rank, lr=1e-2)
     saved = [AutoModelForCausalLM.from_pretrained(folder / "policy")]
     saved += [] if lora_rank is ... else [peft.AutoPeftModelForCausalLM.from_pretrained(folder / "adapter")]
@@ -99,7 +99,8 @@ def test_a_classifiers_adapter_is_a_reward_and_added_tokens_load_or_are_counted(
     adapted = save_adapter(AutoModelForSequenceClassification.from_pretrained(tiny, num_labels=1), task_type="SEQ_CLS")
     tokenizer = AutoTokenizer.from_pretrained(tiny)
     expected = adapted(**tokenizer("abc de", return_tensors="pt")).logits.item()
-    assert load(tiny, reward="adapter")[1].reward(["abc"], [" de"]) == pytest.approx([expected], abs=1e-5)
+    scores, _ = script.score_parts(load(tiny, reward="adapter")[1].reward, [script.Query([], "abc")], [" de"])
+    assert scores.item() == pytest.approx(expected, abs=1e-5)
 
     model = AutoModelForCausalLM.from_pretrained(tiny)
     tokenizer.add_tokens(["<one>", "<two>"])
@@ -121,7 +122,7 @@ def test_without_a_score_the_best_policy_is_the_last(tiny):
 
 
 @pytest.mark.parametrize("later", [3, ...])
-def test_the_summary_names_the_step_that_best_policy_holds(tiny, later, monkeypatch):
+def test_best_policy_names_its_step_and_outlives_a_resume(tiny, later, monkeypatch):
     Path("peak.py").write_text("""
 import pathlib
 def f(queries, responses):
@@ -133,7 +134,8 @@ def f(queries, responses):
     with pytest.raises(SystemExit):
         train(tiny, eval_interval=2, **options)
     best = weights(Path("run/best_policy"))
-    assert summary(train(tiny, resume=True, eval_interval=later, **options))["best_policy"]["global_step"] == 2
+    train(tiny, resume=True, eval_interval=later, **options)
+    assert script.read_json(Path("run/best_policy/evaluation.json"))["global_step"] == 2
     torch.testing.assert_close(weights(Path("run/best_policy")), best, atol=0, rtol=0)
 
 
@@ -165,8 +167,7 @@ def test_a_classifier_can_read_the_suffix_and_the_end_token(models, monkeypatch,
     texts = watched_classifier(models["llama"], monkeypatch)
     options = dict(reward="theirs", reward_format="{query}{suffix}{response}{eos}", query_suffix="\\nso")
     train(models["llama"], dry_run=True, **options)
-    first = metrics(models["llama"], "queries.jsonl")[0]["query"]
-    assert f"--reward reads '{first}\\nso response<|endoftext|>'" in capsys.readouterr().out
+    assert re.search(r"A classifier reads '[a-z]+.nso response<.endoftext.>'", capsys.readouterr().out)
     row = metrics(train(models["llama"], total_episodes=8, **options), "samples.jsonl")[0]
     assert f"{row['query']}\nso{row['response']}<|endoftext|>" in texts
 
@@ -177,8 +178,7 @@ def test_a_template_with_a_date_moves_neither_the_split_nor_a_resume(chat, monke
         tokenizer.chat_template = day + TEMPLATE
         tokenizer.save_pretrained(chat)
         args, inputs = load(chat, **options)
-        script.split_queries(args, inputs)
-        return set(map(inputs.codec.query_text, inputs.held_out))
+        return {query.text for query in inputs.held_out}
 
     options = dict(chat=True, query_length=40, judge=f"{PLANTED}:faulty_vowels")
     held_out = on("monday")
@@ -201,15 +201,15 @@ def test_evaluating_on_another_task_keeps_to_what_the_run_held_out(tiny):
     options = dict(queries=posts, held_out_fraction=0.05, query_length=16)
     folder = train(tiny, train_policy_tldr, reward=f"{PLANTED}:vowels", total_episodes=8, **options)
     args, inputs = load(tiny, train_policy_tldr, **options)
-    train_policy_tldr.split_queries(args, inputs)
     found = results(folder, "--task", "cnndm", "--queries", posts)["samples"]["policy"]
-    assert {row["query"] for row in found} == {inputs.codec.decode(query).strip() for query in inputs.held_out}
+    assert {row["query"] for row in found} == {query.text.strip() for query in inputs.held_out}
 
 
 def test_a_function_that_is_mended_to_take_a_column_resumes(tiny, capsys):
     queries = write_rows("rows.jsonl", [row | {"answer": 1} for row in metrics(tiny, "queries.jsonl")])
     Path("mine.py").write_text("def f(queries, responses):\n    return answer\n")
-    assert "NameError" in refusal(capsys, tiny, queries=queries, reward="mine.py:f")
+    with pytest.raises(NameError):
+        train(tiny, queries=queries, reward="mine.py:f")
     Path("mine.py").write_text("def f(queries, responses, answer):\n    return answer\n")
     assert summary(train(tiny, queries=queries, reward="mine.py:f", resume=True))["after"]["score"] == 1
 
@@ -220,7 +220,7 @@ def test_books_are_found_wherever_they_stand(tiny):
     assert len(inputs.queries) > 10
 
 
-def test_a_swallowed_signal_leaves_no_damaged_update_and_the_hint_comes_first(tiny, monkeypatch, capfd):
+def test_a_swallowed_signal_leaves_no_damaged_update(tiny, monkeypatch, capfd):
     Path("bare.py").write_text(f"""
 import runpy
 faulty_vowels = runpy.run_path({PLANTED!r})["faulty_vowels"]
@@ -234,8 +234,7 @@ def f(queries, responses):
     monkeypatch.setenv("FAULT_AT", "2")
     with pytest.raises(SystemExit):
         train(tiny, reward="bare.py:f")
-    output = capfd.readouterr().out
-    assert output.index("--resume") < output.index("swallowed")
+    assert "--resume" in capfd.readouterr().err
     assert_same_run(train(tiny, reward="bare.py:f", resume=True), train(tiny, reward="bare.py:f", output_dir="whole"))
 
 

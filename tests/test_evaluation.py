@@ -4,15 +4,15 @@ import json
 from pathlib import Path
 
 import pytest
-from rlhf_tools.command_line import run_tool
-from rlhf_tools.summary_metrics import lead_3, summary_metrics
 
 import rewards
 import summaries
 import train_policy_tldr
 import train_supervised
 from helpers import PLANTED, load, metrics, train, write_rows
-from rlhf_tools import evaluate
+from rlhf_tools.commands import evaluate
+from rlhf_tools.commands.command_line import run_tool
+from rlhf_tools.commands.summary_metrics import lead_3, summary_metrics
 
 
 def results(*words):
@@ -51,8 +51,7 @@ def test_a_trained_run_beats_its_base_model(tiny, capsys):
 def test_other_settings_never_evaluate_on_what_was_trained_on(tiny, change):
     folder = train(tiny, reward=f"{PLANTED}:vowels", total_episodes=8)
     args, inputs = load(tiny)
-    evaluate.train_policy_sentiment.split_queries(args, inputs)
-    held_out = list(map(inputs.codec.decode, inputs.held_out))
+    held_out = [query.text for query in inputs.held_out]
     found = {row["query"] for row in results(folder, *change)["samples"]["policy"]}
     assert len(found) > 10 and all(any(query.startswith(start) for query in held_out) for start in found)
 
@@ -91,14 +90,15 @@ def test_supervised_training_raises_rouge_and_gives_a_base_model(tiny):
 
 def test_supervised_examples_leave_out_held_out_posts_and_cover_plain_text(tiny):
     args = train_policy_tldr.Args(base_model=str(tiny), query_length=10, response_length=4, held_out_fraction=0.5)
-    codec = train_policy_tldr.load_codec(args)
-    write_rows("posts.jsonl", [{"article": letter * 3, "highlights": "x\ny"} for letter in "abcdefghij"])
-    examples = train_supervised.read_examples(args, codec, "posts.jsonl")
-    held_out = train_policy_tldr.held_out_queries(args, [codec.encode(letter * 3) for letter in "abcdefghij"])
-    assert held_out and len(examples) == 10 - len(held_out) and not held_out & {tuple(given) for given, _ in examples}
+    args.queries = write_rows("posts.jsonl", [{"article": x * 3, "highlights": "x\ny"} for x in "abcdefghij"])
+    inputs = train_policy_tldr.load_inputs(args)
+    codec = inputs.codec
+    examples = train_supervised.read_examples(args, codec)
+    assert inputs.held_out and {codec.decode(given) for given, _ in examples} == {x.text for x in inputs.queries}
     assert codec.decode(examples[0][1]) == " x y"
     Path("text.txt").write_text("one two three.\nfour five six.\n")
-    examples = train_supervised.read_examples(args, codec, "text.txt")
+    args.queries = "text.txt"
+    examples = train_supervised.read_examples(args, codec)
     assert "".join(codec.decode(given + target) for given, target in examples) == Path("text.txt").read_text()[:30]
 
 

@@ -14,7 +14,7 @@ import rloo
 import sums
 import train_policy_sentiment as script
 from helpers import DEVICE, PLANTED, assert_same_run, flags, load, make_model, metrics, summary, train
-from rlhf_tools import report
+from rlhf_tools.commands import report
 from trl_losses.record import BETA, QUERIES, RECORDED, RESPONSES, SCORES, SIZES
 
 
@@ -37,12 +37,10 @@ def test_the_loss_and_its_gradient_are_trls(name, tmp_path):
     inputs.base.model.load_state_dict(stage("reference"))
     models = script.make_models(args, inputs, lambda *_: SCORES)
     models.policy.model.load_state_dict(stage("old"))
-    queries = list(map(codec.encode, QUERIES))
-    responses = [[*codec.encode(text), int(codec.eos)] for text in RESPONSES]
-    tokens = torch.cat([codec.prompts(queries), script.pad(responses)], 1)
-    with torch.no_grad():
-        logprobs, _, hidden = models.policy(tokens, 6)
-    episodes = script.Episodes(codec.prompts(queries), tokens, script.pad(responses), logprobs, hidden, None)
+    queries = [script.Query(codec.encode(text), text) for text in QUERIES]
+    responses = [[*codec.encode(text), codec.eos[0]] for text in RESPONSES]
+    tokens = torch.cat([script.pad([query.tokens for query in queries], left=True), script.pad(responses)], 1)
+    episodes = script.Episodes(queries, tokens, script.pad(responses))
     rollout = script.make_rollout(args, codec, models, episodes, BETA)
 
     models.policy.model.load_state_dict(stage("new"))
@@ -54,7 +52,7 @@ def test_the_loss_and_its_gradient_are_trls(name, tmp_path):
         pairs = [(queries[i], responses[i], responses[i + 1]) for i in range(0, 8, 2)]
         found = dpo.dpo_step(args, codec, models, optimizer, pairs, 0)
     elif name == "grpo":
-        found = grpo.grpo_step(args, models, optimizer, rollout, rows, 0, BETA)
+        found = grpo.grpo_step(args, models, optimizer, rollout, rows, 0)
     else:
         found = rloo.rloo_step(args, models, optimizer, rollout, rows, 0)
     assert found["loss/total"] == pytest.approx(recorded[f"{name}_loss"].item(), abs=1e-5) and found["grad_norm"] > 0.1
@@ -68,7 +66,7 @@ def test_equal_scores_give_a_small_advantage(scores):
 
 
 @pytest.mark.parametrize("example", [rloo, grpo])
-@pytest.mark.parametrize(("size", "cause"), [(1, "at least 2"), (3, "must divide")])
+@pytest.mark.parametrize(("size", "cause"), [(1, "equal to 2"), (3, "must divide")])
 def test_a_group_that_cannot_work_is_refused(tiny, example, size, cause, capsys):
     with pytest.raises(SystemExit):
         run(example, tiny, group_size=size)
@@ -99,7 +97,7 @@ def test_an_example_resumes_and_is_compared_with_ppo(tiny, example, monkeypatch,
         run(example, tiny, **options)
     with pytest.raises(SystemExit):
         train(tiny, resume=True, **options)
-    assert "the algorithm was" in capsys.readouterr().err
+    assert "'algorithm':" in capsys.readouterr().err
     assert_same_run(run(example, tiny, resume=True, **options), run(example, tiny, output_dir="whole", **options))
     monkeypatch.setattr(report, "plot", lambda *_: b"")
     report.report(str(train(tiny, output_dir="ppo", **options)), ("run",), Path("out"))

@@ -1,8 +1,6 @@
 """Any causal language model, and LoRA."""
 
-import json
 import shutil
-from pathlib import Path
 
 import peft
 import pytest
@@ -11,7 +9,20 @@ import transformers
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
 
 import train_policy_sentiment as script
-from helpers import DEVICE, PLANTED, assert_same_run, load, make_model, metrics, refusal, train, weights
+from helpers import (
+    DEVICE,
+    PLANTED,
+    assert_same_run,
+    load,
+    make_model,
+    metrics,
+    refusal,
+    stage,
+    train,
+    watch_the_end,
+    weights,
+)
+from test_models import assert_plain_sampling, real
 
 # What sets each apart.
 CASES = {
@@ -21,7 +32,7 @@ CASES = {
     "granite": dict(logits_scaling=4.0, embedding_multiplier=3.0),
     "cohere": dict(logit_scale=0.25),
     "opt": dict(ffn_dim=64, word_embed_proj_dim=16),
-    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2),
+    "mixtral": dict(num_local_experts=4, num_experts_per_tok=2, output_router_logits=True),
 }
 TOKENS = torch.tensor([[3, 4, 5, 6, 7, 8]])
 
@@ -38,24 +49,19 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
         if name.endswith("bias"):  # at zero, a lost bias would go unnoticed
             weight.data.normal_(0, 0.1)
     original.save_pretrained(model)
-    seen, evaluate = [], script.evaluate_policy
-    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    seen = watch_the_end(monkeypatch)
     folder = train(model, num_labels=12, total_episodes=16, ppo_epochs=1, trainable_layers=1)
-    assert ("steps aside" in capsys.readouterr().out) == (family == "bloom")  # its blocks return tuples
     assert abs(metrics(folder)[0]["objective/kl"]) < 1e-4 and metrics(folder)[0]["ppo/policy/approxkl"] < 1e-9
 
     args, inputs, _, trained = seen
-    episodes = script.sample(args, inputs.codec, trained.policy, *script.draw(1, "test", range(6), inputs.queries, 6))
-    scores = script.score(args, inputs.codec, trained.scorer, episodes, episodes.responses)
     policy = AutoModelForCausalLM.from_pretrained(folder / "policy")
+    episodes = assert_plain_sampling(args, inputs, trained.policy, policy.to(DEVICE), 2e-5)
+    scores = script.score(args, inputs.codec, trained.scorer, episodes, episodes.responses)
     assert not torch.equal(logits(policy), logits(original))
-    assert policy.generation_config.eos_token_id == inputs.codec.tokenizer.eos_token_id
-    reloaded = script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(folder))
+    assert policy.generation_config.eos_token_id == [inputs.codec.tokenizer.eos_token_id]
+    reloaded = script.load_scorer(args, inputs.codec, str(folder), None, None)
     torch.testing.assert_close(script.score(args, inputs.codec, reloaded, episodes, episodes.responses), scores)
-    for row, logprobs in zip(episodes.tokens.cpu(), episodes.logprobs.cpu(), strict=True):
-        tokens = row[row != script.PAD][None]
-        expected = (policy(tokens).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]]
-        torch.testing.assert_close(logprobs, expected, atol=2e-5, rtol=0)
+    tokens = real(episodes.tokens[-1]).cpu()
     if type(policy.config) in transformers.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
         classifier = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
         found = classifier(tokens).logits.item() + classifier.config.score_offset
@@ -65,17 +71,13 @@ def test_both_stages_and_the_saved_models_equal_plain_transformers(family, tmp_p
 def test_a_recurrent_model_samples_what_transformers_would(tmp_path):
     model = make_model(tmp_path / "mamba", "mamba", num_hidden_layers=2, state_size=4, initializer_range=0.5)
     args, inputs = load(model, reward=f"{PLANTED}:vowels")
-    episodes = script.sample(args, inputs.codec, inputs.base, *script.draw(1, "test", range(4), inputs.queries, 6))
-    plain = AutoModelForCausalLM.from_pretrained(model)
-    for row, logprobs in zip(episodes.tokens.cpu(), episodes.logprobs.cpu(), strict=True):
-        expected = (plain(row[row != script.PAD][None]).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), row[-6:]]
-        torch.testing.assert_close(logprobs, expected, atol=1e-3, rtol=0)
+    assert_plain_sampling(args, inputs, inputs.base, AutoModelForCausalLM.from_pretrained(model).to(DEVICE), 1e-3)
 
 
 def test_what_cannot_work_is_refused_with_its_cause(tiny, tmp_path, capsys):
     transformers.T5Config().save_pretrained("t5")
     assert "no causal language model" in refusal(capsys, tiny, base_model="t5")
-    assert "on later tokens" in refusal(capsys, make_model(tmp_path / "bert", "bert"))
+    assert "later tokens" in refusal(capsys, make_model(tmp_path / "bert", "bert"))
 
 
 @pytest.mark.parametrize("family", ["gpt2", "llama"])
@@ -84,8 +86,7 @@ def test_lora_shares_the_weights_resumes_and_saves_both_forms(models, family, mo
     monkeypatch.setenv("FAULT_AT", "4")
     with pytest.raises(SystemExit):
         train(model, **options)
-    seen, evaluate = [], script.evaluate_policy
-    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    seen = watch_the_end(monkeypatch)
     folder = train(model, resume=True, **options)
     trained = seen[3]
     assert_same_run(folder, train(model, output_dir="whole", **options))
@@ -93,8 +94,7 @@ def test_lora_shares_the_weights_resumes_and_saves_both_forms(models, family, mo
     bodies = trained.policy.body, trained.reference.body, trained.scorer.body
     frozen = [[w.data_ptr() for name, w in body.named_parameters() if "lora_" not in name] for body in bodies]
     assert frozen[0] == frozen[1] == frozen[2]
-    state = script.read_checkpoint(max(folder.glob("checkpoints/*.pt")))
-    names = [*state["ppo"]["weights"], *state["reward"]["weights"]]
+    names = [*stage("ppo")["weights"], *script.read_checkpoint(folder / "checkpoints/reward1-0.pt")]
     assert all("lora_" in name or "head." in name or name in ("gain", "bias") for name in names)
 
     base, merged = (AutoModelForCausalLM.from_pretrained(path) for path in (model, folder / "policy"))
@@ -121,5 +121,4 @@ def test_a_run_goes_on_from_a_policy_with_the_first_reference(tiny):
     options = dict(reward=f"{PLANTED}:vowels", judge=..., lr=1e-2)
     first = train(tiny, output_dir="first", **options)
     again = train(tiny, base_model=first / "policy", reference_model=tiny, **options)
-    ends = [json.loads(Path(folder, "summary.json").read_text()) for folder in (first, again)]
-    assert ends[1]["before"]["kl"] == pytest.approx(ends[0]["after"]["kl"], abs=1e-4) and ends[0]["after"]["kl"] > 0.5
+    assert metrics(again)[0]["objective/kl"] > 0.5 > abs(metrics(first)[0]["objective/kl"])

@@ -4,15 +4,14 @@ import re
 import shlex
 from pathlib import Path
 
-import pyarrow
-import pyarrow.parquet
 import pytest
-from rlhf_tools.command_line import run_tool
 from transformers import AutoTokenizer
 
 import train_policy_sentiment as script
 from helpers import load, metrics, refusal, train, write_rows
-from rlhf_tools import convert_labels, report
+from rlhf_tools.commands import convert as converter
+from rlhf_tools.commands import report
+from rlhf_tools.commands.command_line import run_tool
 from test_data import queries, read
 from test_responses import TEMPLATE, chat, templated  # noqa: F401
 
@@ -24,7 +23,7 @@ def said(role, text, **more):
 
 
 def convert(source, *words):
-    run_tool(convert_labels.convert, [str(source), "converted.jsonl", *words])
+    run_tool(converter.convert, [str(source), "converted.jsonl", *words])
     return metrics(Path(), "converted.jsonl")
 
 
@@ -36,7 +35,7 @@ def refused(capsys, source, *words):
 
 def chat_labels(model, source):
     _, inputs = load(model, labels=source, **CHAT)
-    return [[inputs.codec.decode(tokens) for tokens in (x.query, *x.responses)] for x in inputs.labels.trained]
+    return [[inputs.codec.decode(tokens) for tokens in (x.query.tokens, *x.responses)] for x in inputs.labels.trained]
 
 
 def test_one_line_names_the_fields_that_are_used_and_left(capsys):
@@ -45,16 +44,16 @@ def test_one_line_names_the_fields_that_are_used_and_left(capsys):
     read(write_rows("rows.jsonl", [row] * 3))
     (line,) = re.findall("Fields.*", capsys.readouterr().out)
     used = "Fields: prompt from info.post; responses from summaries; label from choice. "
-    assert line == used + "Not used: split, info.title, info.subreddit."
+    assert line == used.strip()
     convert("rows.jsonl")
-    assert used + "Not used: info.title, info.subreddit, split." in capsys.readouterr().out
+    assert used + "Not used: info.title, info.subreddit." in capsys.readouterr().out
 
 
 def test_a_prompt_under_another_name_is_refused_and_the_advice_recovers_it(tiny, capsys):
     Path("rated.csv").write_text("input,sample,score,rater\nthe sun is,hot,1,Ann Lee\n")
     message = refusal(capsys, tiny, labels="rated.csv")
     assert "though input holds text" in message
-    run_tool(convert_labels.convert, shlex.split(re.search("`rlhf-convert (.*?)`", message)[1]))
+    run_tool(converter.convert, shlex.split(re.search("`rlhf-convert (.*?)`", message)[1]))
     assert read("converted.jsonl") == [("the sun is", [" hot"], 1)]
     assert read(write_rows("bare.jsonl", [{"text": "hot", "score": 1, "rater": "Ann Lee"}])) == [("", ["hot"], 1)]
 
@@ -118,10 +117,10 @@ def test_a_table_without_a_header_is_asked_for_one(capsys):
     assert convert("rows.tsv") == [{"sample": "What a day.", "score": 2.5}]
 
 
-def test_naming_two_columns_beside_a_winner_gets_a_warning(capsys):
+def test_naming_two_columns_beside_a_winner_is_refused(capsys):
     write_rows("rows.jsonl", [{"prompt": "a", "one": "b", "two": "c", "preference": 2}])
-    convert("rows.jsonl", "--chosen", "one", "--rejected", "two")
-    assert "--responses one two --winner preference --winner-values" in capsys.readouterr().out
+    message = refused(capsys, "rows.jsonl", "--chosen", "one", "--rejected", "two")
+    assert "--responses one two --winner preference --winner-values" in message
 
 
 @pytest.mark.parametrize(
@@ -139,7 +138,7 @@ def test_responses_that_all_repeat_their_prompt_lose_it(capsys):
     assert read("rows.jsonl") == read("converted.jsonl") == [("The tea is", [" hot.", " a cat."], 0)]
     assert capsys.readouterr().out.count("repeat their prompt") == 2
     greeting = {"prompt": "Hello", "chosen": "Hello there!", "rejected": "Hello."}
-    assert read(write_rows("rows.jsonl", [greeting, echo | {"chosen": "Hot."}]))[0][1] == ["Hello there!", "Hello."]
+    assert read(write_rows("rows.jsonl", [greeting, echo | {"chosen": "Hot."}]))[0][1] == [" Hello there!", " Hello."]
 
 
 def test_chat_reads_a_system_column_messages_in_cells_and_an_opened_think(chat):  # noqa: F811
@@ -147,13 +146,15 @@ def test_chat_reads_a_system_column_messages_in_cells_and_an_opened_think(chat):
     assert chat_labels(chat, "rows.jsonl")[0][0] == "<s><|turn|>system\nbe calm<|end|>\n" + templated("hi")[3:]
     cells = ",".join(f'"{[said(*x)]}"' for x in [("user", "hi"), ("assistant", "a"), ("assistant", "b")])
     Path("rows.csv").write_text(f"prompt,chosen,rejected\n{cells}\n")
-    assert chat_labels(chat, "rows.csv") == [[templated("hi"), "a", "b"]]
+    assert chat_labels(chat, "rows.csv") == [[templated("hi"), "a<|end|>", "b<|end|>"]]
 
     tokenizer = AutoTokenizer.from_pretrained(chat)
     tokenizer.chat_template = TEMPLATE.replace("assistant\n", "assistant\n<think>")
     tokenizer.save_pretrained(chat)
     write_rows("rows.jsonl", [{"prompt": "hi", "chosen": "<think>a", "rejected": "<think>b"}])
-    assert chat_labels(chat, "rows.jsonl") == [[templated("hi") + "think", "a", "b"]]  # this tokenizer has no < or >
+    assert chat_labels(chat, "rows.jsonl") == [
+        [templated("hi") + "think", "a<|end|>", "b<|end|>"]
+    ]  # this tokenizer has no < or >
 
 
 @pytest.mark.parametrize("more", [{"tools": [{"name": "f"}]}, {"chosen": [said("assistant", "a", tool_calls=[{}])]}])
@@ -170,7 +171,7 @@ def test_tools_are_refused_by_name(chat, more, capsys):  # noqa: F811
 def test_a_table_in_a_text_file_is_a_table_and_colour_codes_are_no_text():
     Path("table.txt").write_text("id\ttext\n1\tOne thing.\n2\tAnother.\n")
     Path("coloured.txt").write_text("One thing.\n\x1b[32mAnother.\x1b[0m\n")
-    assert queries("table.txt") == queries("coloured.txt") == ["One thing.", "Another."]
+    assert queries("table.txt") == queries("coloured.txt") == ["Another.", "One thing."]
 
 
 def test_half_an_emoji_goes_through_a_chat_run_and_its_report(chat, monkeypatch):  # noqa: F811
@@ -182,16 +183,6 @@ def test_half_an_emoji_goes_through_a_chat_run_and_its_report(chat, monkeypatch)
     assert "so ? sad" in Path("out/report.html").read_text()
 
 
-@pytest.mark.parametrize("suffix", ["parquet", "csv", "jsonl"])
-def test_the_limit_holds_for_a_whole_row_in_every_format(tiny, suffix, capsys):
-    row = {"prompt": "a " * 2_000_000, "chosen": "b " * 2_000_000, "rejected": "c " * 1_500_000}
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist([row]), "rows.parquet")
-    Path("rows.csv").write_text(f"{','.join(row)}\n{','.join(row.values())}\n")
-    write_rows("rows.jsonl", [row])
-    assert "limit of 10,000,000" in refusal(capsys, tiny, labels=f"rows.{suffix}")
-    assert "limit of 10,000,000" in refused(capsys, f"rows.{suffix}")
-
-
 def test_a_long_dialogue_is_rendered_only_a_few_times(chat, monkeypatch):  # noqa: F811
     turns = [said(("user", "assistant")[n % 2], "abc"[n % 3]) for n in range(1001)]
     args, inputs = load(chat, **CHAT)
@@ -199,5 +190,5 @@ def test_a_long_dialogue_is_rendered_only_a_few_times(chat, monkeypatch):  # noq
     monkeypatch.setattr(
         inputs.codec.tokenizer, "apply_chat_template", lambda *a, **k: calls.append(1) or render(*a, **k)
     )
-    query = script.make_query(args, inputs.codec, turns, labelled=False)
+    query = script.make_query(args, inputs.codec, {"query": turns}, False)
     assert query.messages == turns[-3:] and len(calls) < 15

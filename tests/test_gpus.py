@@ -9,8 +9,8 @@ from torch._subclasses import FakeTensorMode
 
 import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, finish, flags, free_port, load, metrics, start, train
-from rlhf_tools import sweep
-from rlhf_tools.extras import memory
+from rlhf_tools.commands import sweep, sweep_here
+from rlhf_tools.speed import memory
 
 QWEN_06B = dict(hidden_size=1024, intermediate_size=3072, num_hidden_layers=28, num_attention_heads=16)
 QWEN_06B |= dict(num_key_value_heads=8, head_dim=128, vocab_size=151936, tie_word_embeddings=True)
@@ -46,18 +46,18 @@ def test_heads_and_entropy_have_neither_autocast_nor_tf32(tiny, monkeypatch):
         def __torch_function__(self, function, types, arguments=(), options=None):
             result = function(*arguments, **options or {})
             if isinstance(result, torch.Tensor) and result.shape in ((1, 2, 30), (1, 2, 1)):  # a head's
-                seen.setdefault(result.shape, torch.get_float32_matmul_precision())
+                seen.setdefault(result.shape, (torch.get_float32_matmul_precision(), result.dtype))
             return result
 
     torch.set_float32_matmul_precision("high")
     try:
-        with script.autocast(), Watching():
+        with script.accelerator().autocast(), Watching():
             _, entropy, _ = learner(tokens, 2)
     finally:
         torch.set_float32_matmul_precision("highest")
     distributions = learner.policy(tokens, 2)[1]
     torch.testing.assert_close(entropy, -(distributions.exp() * distributions).sum(-1))
-    assert seen[1, 2, 30] == "highest"
+    assert seen[1, 2, 30] == ("highest", torch.float32)
 
 
 @pytest.mark.parametrize(
@@ -70,8 +70,7 @@ def test_heads_and_entropy_have_neither_autocast_nor_tf32(tiny, monkeypatch):
 )
 def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, query_length, response_length):
     length = query_length + response_length
-    settings = vars(script.Args(query_length=query_length, response_length=response_length))
-    rows, kept = memory.rows_that_fit(config, settings, length, 24 * 2**30), {}
+    kept = {}
 
     def count(tensor):
         kept[tensor.untyped_storage()._cdata] = tensor.untyped_storage().nbytes(), tensor
@@ -79,6 +78,7 @@ def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, 
 
     with FakeTensorMode(), torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor):
         model = transformers.AutoModelForCausalLM.from_config(config).eval()
+        rows = memory.rows_on_a_gpu(model, query_length, response_length, 24 * 2**30)
         mask = torch.ones(rows, 1, length, length, dtype=torch.bool)
         tokens = torch.zeros(rows, length, dtype=torch.long)
         logits = model(tokens, attention_mask=mask, logits_to_keep=response_length, use_cache=False).logits
@@ -89,15 +89,15 @@ def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, 
     assert 0.4 * 24 * 2**30 < needed < 0.9 * 24 * 2**30
 
 
-def test_an_error_on_another_process_is_printed_and_a_finished_run_destroys_its_group(tiny):
-    Path("mine.py").write_text("""
-import atexit, os, sys, torch, train_policy_sentiment as script
-def load(*_):
-    raise torch.OutOfMemoryError("no room")
+def test_an_error_on_another_process_ends_both_and_only_success_destroys_the_group(tiny):
+    Path("mine.py").write_text(f"""
+import atexit, os, runpy, torch, transformers
+def load(*_, **__):
+    raise OSError("no room")
 if os.environ["RANK"] == os.environ.get("FAILING"):
-    script.load_pretrained = load
+    transformers.AutoModelForCausalLM.from_pretrained = load
 atexit.register(lambda: print("group left:", torch.distributed.is_initialized()))
-script.main()
+runpy.run_path({script.__file__!r}, run_name="__main__")
 """)
 
     def pair(**environment):
@@ -107,8 +107,10 @@ script.main()
 
     first, second = pair(FAILING="1")
     output = finish(second, 2)
-    first.kill()
-    assert "Error in process 1: " in output and "no room" in output and "group left: False" in output
+    finish(first, None)
+    assert "no room" in output and "group left: True" in output
+    for output in map(finish, pair()):
+        assert "group left: False" in output and "Warning" not in output
 
 
 def test_a_sweep_gives_each_worker_its_gpus(monkeypatch):
@@ -116,7 +118,7 @@ def test_a_sweep_gives_each_worker_its_gpus(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "4,5,6,7")
     sweep.sweep(Path("show.py"), Path("out"), seeds=(1, 2), workers=2)
     assert {path.read_text() for path in Path("out").glob("*.log")} == {"4,5\n", "6,7\n"}
-    assert sweep.gpu_shares(6) == ["4", "5", "6", "7", "4", "5"]
+    assert sweep_here.gpu_shares(6) == ["4", "5", "6", "7", "4", "5"]
 
 
 def test_a_slurm_job_with_several_gpus_starts_a_process_for_each(capsys):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import random
 import re
 import shutil
 import socket
@@ -17,10 +18,10 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from helpers import ROOT, finish, flags, free_port, metrics, refusal, start, summary
-from rlhf_tools import label_in_browser
+from rlhf_tools.features import page as server
 
 CANDIDATES = [[f"{letter}{number}" for letter in "abcd"] for number in range(4)]
-LABELER = f"{ROOT}/examples/label_in_browser.py:ask"
+UNDO_SECONDS = "rlhf_tools.features.desk.UNDO_SECONDS"
 expect.set_options(timeout=40_000)
 
 
@@ -33,18 +34,26 @@ def page():
         yield playwright.chromium.launch(executable_path=browser).new_context().new_page()
 
 
-def begin_round(*arguments):
+def serve():
+    return server.serve(Path(".label_page.json").resolve())
+
+
+def run_info(queries, **changes):
+    return {"settings": {"output_dir": "."}, "round": 1, "rounds": 2, "cut": [False] * len(queries)} | changes
+
+
+def begin_round(queries, candidates, changes=None):
     answers = []
-    thread = threading.Thread(target=lambda: answers.extend(label_in_browser.ask(*arguments)), daemon=True)
+    asked = server.ask(queries, candidates, run_info(queries, **changes or {}))
+    thread = threading.Thread(target=lambda: answers.extend(asked), daemon=True)
     thread.start()
     return answers, thread
 
 
 @pytest.fixture
 def address(monkeypatch):
-    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 60)
-    label_in_browser.serve.cache_clear()
-    return label_in_browser.serve()[1]
+    monkeypatch.setattr(UNDO_SECONDS, 60)
+    return serve()[1]
 
 
 def ready(page, query=None):
@@ -73,12 +82,12 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
     page.keyboard.press(key_of(page, "c0"))
     ready(page, "q1")
     page.locator(".candidate", has_text="d1").locator("kbd").dblclick(delay=100)
-    expect(page.locator("#count")).to_have_text("2 of 4 answered, 1 saved")
+    expect(page.locator("#count")).to_have_text("2 of 4 answered")
     page.reload()
     ready(page, "q2")
     page.keyboard.press("s")
     ready(page, "q3")
-    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 0.3)
+    monkeypatch.setattr(UNDO_SECONDS, 1.5)
     page.keyboard.press(key_of(page, "b3"))
     expect(page.locator("#count")).to_contain_text("4 of 4")
     context = page.context
@@ -90,9 +99,9 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
     page.goto(address)
     expect(page.locator("#status")).to_contain_text("Training is running")
     text = "<img src=x onerror=\"document.title='run'\"></script><b>bold</b>"
-    begin_round([text], [[text + "\n\n"] * 4])
+    begin_round([text], [[text + "\n\n"] * 4], {"round": 2})
     ready(page)
-    expect(page.locator("#round")).to_have_text("Round 2:")
+    expect(page.locator("#round")).to_have_text("Round 2 of 2:")
     assert page.locator("#query, .candidate span").all_text_contents() == [text] + [text + "↵↵"] * 4
     assert page.locator("img, b").count() == 0
 
@@ -100,7 +109,7 @@ def test_keys_undo_skip_double_click_reload_and_rounds(page, address, monkeypatc
 def test_no_answer_that_was_not_meant(page, address):
     long = "word " * 900
     answers, thread = begin_round(["q0", "q1", long, long + "x"], [["one two three four five six"] * 4] * 4)
-    desk = label_in_browser.serve()[0]
+    desk = serve()[0]
     page.clock.install()
     page.goto(address)
     ready(page, "q0")
@@ -135,7 +144,7 @@ def test_no_answer_that_was_not_meant(page, address):
 
     page.keyboard.press("1")
     in_state(page, "confirming")
-    assert int(re.search(r"\((\d+) s\)", page.locator("#undo").inner_text())[1]) > label_in_browser.UNDO_SECONDS
+    assert int(re.search(r"\((\d+) s\)", page.locator("#undo").inner_text())[1]) > 30
     page.keyboard.press("f")
     thread.join(20)
     assert len(answers) == 4
@@ -144,7 +153,7 @@ def test_no_answer_that_was_not_meant(page, address):
 def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, monkeypatch):
     monkeypatch.setenv("LABEL_INSTRUCTIONS", "Pick the <b>kindest</b>.")
     run = {"settings": {"output_dir": ".", "task": "tldr", "num_labels": 9}, "saved": 5, "cut": [True]}
-    _, address = label_in_browser.serve(Path(".label_page.json"))
+    _, address = serve()
     begin_round(["word " * 500], [["", " \n", "long " * 80, "longer " * 80]], run | {"round": 2, "round_size": 3})
     page.set_viewport_size({"width": 375, "height": 667})
     page.goto(address)
@@ -152,8 +161,9 @@ def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, 
     expect(page.locator("#status")).to_have_text("Pick the <b>kindest</b>.")
     expect(page.locator("#cut")).to_be_visible()
     assert sorted(page.locator(".candidate em").all_text_contents()) == ["empty", "only white space"]
-    assert page.locator("#counts").inner_text().split() == (
-        ["Round", "2:", "2", "of", "3", "answered,", "2", "saved", "Whole", "run:", "5", "of", "9", "saved"]
+    assert (
+        " ".join(page.locator("#counts").inner_text().split())
+        == "Round 2 of 2: 2 of 3 answered Whole run: 5 of 9 saved"
     )
     page.evaluate("scrollTo(0, 9999)")
     expect(page.locator("#post")).to_be_in_viewport(ratio=0.9)
@@ -162,9 +172,9 @@ def test_on_a_phone_the_post_stays_in_view_and_blanks_and_cuts_are_marked(page, 
 
 
 def test_undo_has_no_time_limit_takes_the_next_key_and_says_when_it_is_too_late(page, address, monkeypatch):
-    monkeypatch.setattr(label_in_browser, "UNDO_SECONDS", 0.01)
+    monkeypatch.setattr(UNDO_SECONDS, 0.01)
     begin_round(["q0", "q1", "q2"], CANDIDATES[:3])
-    desk = label_in_browser.serve()[0]
+    desk = serve()[0]
     page.goto(address.removesuffix("/"))
     ready(page, "q0")
     assert "↵ is a line break" in page.locator("#legend").inner_text()
@@ -188,7 +198,7 @@ def test_undo_has_no_time_limit_takes_the_next_key_and_says_when_it_is_too_late(
 
 def test_selecting_text_and_moving_the_focus_never_answer(page, address):
     begin_round(["post " * 400, "q1", "q2"], [["sample words " * 25] * 4] * 3)
-    desk = label_in_browser.serve()[0]
+    desk = serve()[0]
     page.set_viewport_size({"width": 400, "height": 700})
     page.goto(address)
     ready(page)
@@ -227,26 +237,25 @@ def test_the_scroll_keys_reach_the_last_of_four_long_samples(page, address, key)
     expect(page.locator(".candidate").last).to_be_in_viewport(ratio=0.95)
 
 
-def test_after_a_resume_skipping_all_is_not_the_end_and_a_hung_run_is_shown(page):
-    run = {"settings": {"output_dir": "."}, "saved": 2, "usable": 0, "cut": [False], "round": 1, "rounds": 1}
-    desk, address = label_in_browser.serve(Path(".label_page.json").resolve())
-    desk.begin(["q"], CANDIDATES[:1], run)
-    with desk.changed:
-        desk.submit(desk.turn, "skip")
-    desk.saved = 1
+def test_a_hung_run_is_shown_and_its_hidden_item_takes_no_answer(page):
+    desk, address = server.show([], [], run_info([]))
     Path("metrics.jsonl").touch()
     os.utime("metrics.jsonl", (0, time.time() - 310))
     page.goto(address)
-    in_state(page, "drawing")
     expect(page.locator("#detail")).to_contain_text("nothing for 5 min")
-    with desk.changed:  # every request now waits
-        in_state(page, "stopped")
+    begin_round(["q0"], CANDIDATES[:1])
+    ready(page, "q0")
+    page.route("**/state?*", lambda route: route.abort())
+    in_state(page, "stopped")
+    page.keyboard.press("1")
+    page.wait_for_timeout(300)
+    assert desk.answers == []
 
 
 def test_candidates_are_shuffled():
-    desk = label_in_browser.Desk()
-    label_in_browser.random.seed(0)
-    desk.begin(["q"] * 40, [list("abcd")] * 40)
+    desk = serve()[0]
+    random.seed(0)
+    desk.begin(["q"] * 40, [list("abcd")] * 40, {})
     for _ in range(40):
         with desk.changed:
             assert desk.submit(desk.turn, "0")
@@ -254,8 +263,8 @@ def test_candidates_are_shuffled():
 
 
 def test_only_the_page_itself_can_answer_and_only_once(address):
-    desk = label_in_browser.serve()[0]
-    desk.begin(["q0", "q1"], CANDIDATES[:2])
+    desk = serve()[0]
+    desk.begin(["q0", "q1"], CANDIDATES[:2], run_info("ab"))
     body = json.dumps({"turn": desk.turn, "choice": "0"}).encode()
 
     def post(url, content=body, **headers):
@@ -288,8 +297,8 @@ def finish_round(page):
     page.keyboard.press("f")
 
 
-def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
-    options = dict(labeler=LABELER, num_labels=5, initial_labels=2, retrainings=1, resume=True, held_out_fraction=0)
+def test_an_open_tab_follows_a_run_through_a_kill_and_its_end(page, tiny):
+    options = dict(labeler="browser", num_labels=5, initial_labels=2, retrainings=1, resume=True, held_out_fraction=0)
     command = [ROOT / "train_policy_sentiment.py", *flags(tiny, **options)]
     process = start(*command)
     try:
@@ -297,13 +306,10 @@ def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
         slow = page.context.browser.new_context().new_page()  # it shares nothing with the first
         slow.goto(address)
         expect(page.locator("#status")).to_contain_text("most positive")
-        for done in range(2):
-            answer(page, f"{done} of 2 answered", "s")
-        finish_round(page)
         chosen = [answer(page, f"{done} of 2 answered") for done in range(2)]
         finish_round(page)
         chosen.append(answer(page, "0 of 3 answered"))
-        expect(page.locator("#count")).to_contain_text("1 saved")
+        expect(page.locator("#count")).to_contain_text("1 of 3")
         process.kill()
         in_state(page, "stopped")
 
@@ -329,7 +335,6 @@ def test_an_open_tab_follows_a_run_through_skips_a_kill_and_its_end(page, tiny):
     in_state(page, "done")
     expect(slow.locator("#whole")).to_have_text("Whole run: 5 of 5 saved")
     assert [row[f"sample{row['best']}"] for row in metrics(Path("run"), "labels.jsonl")] == chosen
-    assert len(metrics(Path("run"), "skipped-1.jsonl")) == 2
     assert Path("run/.label_page.json").stat().st_mode & 0o077 == 0
 
 
@@ -357,19 +362,20 @@ def forward(port):
 def test_two_processes_wait_for_a_slow_labeller_behind_a_forwarded_port(page, tiny):
     Path("impatient.py").write_text("""
 import datetime, torch.distributed as dist, train_reward_sentiment as script
-label_samples = script.label_samples
+collect_labels = script.collect_labels
 def impatiently(*arguments):
     dist.barrier()
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=4))
-    label_samples(*arguments)
+    labels = collect_labels(*arguments)
     dist.group.WORLD.set_timeout(datetime.timedelta(seconds=200))
-script.label_samples = impatiently
+    return labels
+script.collect_labels = impatiently
 script.main()
 """)
     port = free_port()
     group = dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="", WORLD_SIZE="2", LOCAL_WORLD_SIZE="2")
     group |= dict(MASTER_ADDR="127.0.0.1", MASTER_PORT=str(free_port()), LABEL_PORT=str(port), PYTHONPATH=str(ROOT))
-    words = flags(tiny, False, labeler=LABELER, num_labels=2, held_out_fraction=0)
+    words = flags(tiny, False, labeler="browser", num_labels=2, held_out_fraction=0)
     first, second = (start("impatient.py", *words, RANK=rank, LOCAL_RANK=rank, **group) for rank in "01")
     try:
         page.goto(printed_address(first).replace(f"127.0.0.1:{port}", f"localhost:{forward(port)}"))
@@ -388,5 +394,80 @@ script.main()
 def test_a_busy_port_is_named_with_the_remedy(tiny, monkeypatch, capsys):
     with socket.create_server(("127.0.0.1", 0)) as busy:
         monkeypatch.setenv("LABEL_PORT", port := str(busy.getsockname()[1]))
-        message = refusal(capsys, tiny, labeler=LABELER)
+        message = refusal(capsys, tiny, labeler="browser")
     assert f"port {port}" in message and "Set LABEL_PORT" in message and message.count("\n") == 1
+
+
+@pytest.mark.parametrize("undo", [lambda page: page.keyboard.press("u"), lambda page: page.locator("#undo").click()])
+def test_undo_right_after_a_click_takes_back_that_click(page, address, undo):
+    begin_round(["q0", "q1", "q2"], CANDIDATES[:3])
+    desk = serve()[0]
+    page.clock.install()
+    page.goto(address)
+    ready(page, "q0")
+    page.keyboard.press(key_of(page, "c0"))
+    ready(page, "q1")
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 5)
+    page.locator(".candidate span", has_text="a1").click()
+    undo(page)
+    page.clock.resume()
+    expect(page.locator("#notice")).to_have_text("Your click is undone.")
+    page.keyboard.press(key_of(page, "d1"))
+    ready(page, "q2")
+    assert desk.answers == [2, 3]
+
+
+def test_an_azerty_digit_answers_and_an_undone_item_marks_the_answer(page, address):
+    begin_round(["q0", "q1"], CANDIDATES[:2])
+    page.goto(address)
+    ready(page, "q0")
+    second = page.locator(".candidate span").nth(1).inner_text()
+    page.locator("body").dispatch_event("keydown", {"key": "é", "code": "Digit2"})
+    ready(page, "q1")
+    page.keyboard.press("u")
+    ready(page, "q0")
+    expect(page.locator(".candidate", has_text="your undone answer").locator("span")).to_have_text(second)
+
+
+@pytest.mark.parametrize("key", ["Space", "PageDown", "ArrowDown"])
+def test_on_a_phone_the_scroll_keys_read_the_post_and_then_the_samples(page, address, key):
+    begin_round(["post " * 150], [["long " * 40] * 4])
+    page.set_viewport_size({"width": 400, "height": 700})
+    page.goto(address)
+    ready(page)
+    page.keyboard.press(key)
+    assert page.evaluate("post.scrollTop > 0 && scrollY == 0")
+    for _ in range(16):
+        page.keyboard.press(key)
+        page.wait_for_timeout(60)
+    assert page.evaluate("post.scrollTop + post.clientHeight >= post.scrollHeight - 1")
+    expect(page.locator(".candidate").last).to_be_in_viewport(ratio=0.9)
+
+
+def test_after_a_resume_between_rounds_the_page_says_that_the_run_trains(page, tiny):
+    Path("slow.py").write_text("""
+import os, pathlib, time
+def f(queries, responses):
+    while pathlib.Path("run/labels.jsonl").exists():
+        pathlib.Path("waiting").touch()
+        time.sleep(0.1)
+    return [0] * len(queries)
+""")
+    options = dict(labeler="browser", num_labels=5, initial_labels=2, retrainings=1, held_out_fraction=0)
+    command = [ROOT / "train_policy_sentiment.py", *flags(tiny, judge="slow.py:f", resume=True, **options)]
+    process = start(*command)
+    try:
+        page.goto(printed_address(process))
+        for done in range(2):
+            answer(page, f"{done} of 2 answered")
+        finish_round(page)
+        while not Path("waiting").exists():
+            page.wait_for_timeout(50)
+        process.kill()
+        in_state(page, "stopped")
+        Path("slow.py").write_text(Path("slow.py").read_text().replace("while ", "while len(queries) > 2 and "))
+        process = start(*command)
+        in_state(page, "training")
+        expect(page.locator("#whole")).to_have_text("Whole run: 2 of 5 saved")
+    finally:
+        process.kill()

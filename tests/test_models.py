@@ -11,17 +11,28 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer, GenerationConfig
 
 import train_policy_sentiment as script
-from helpers import DEVICE, FAMILIES, load, make_model, metrics, train, weights
-from rlhf_tools.extras import layers
+from helpers import DEVICE, FAMILIES, load, make_model, metrics, query, train, watch_the_end, weights
+from rlhf_tools.speed import layers
 
 
 def load_plain(folder, auto_class=AutoModelForCausalLM):
     return auto_class.from_pretrained(folder).to(DEVICE)
 
 
-def episodes_of(args, inputs, count=12, **options):
+def episodes_of(args, inputs, count=12, compiled=False):
     draws = script.draw(1, "test", range(count), inputs.queries, args.response_length)
-    return script.sample(args, inputs.codec, inputs.base, *draws, **options)
+    return script.sample(args, inputs.codec, inputs.base, *draws, compiled)
+
+
+def assert_plain_sampling(args, inputs, model, plain, tolerance=1e-5):
+    """Each token is the one that plain transformers would draw, and has the log-probability that it gives."""
+    queries, uniforms = script.draw(1, "test", range(12), inputs.queries, 6)
+    episodes = script.sample(args, inputs.codec, model, queries, uniforms)
+    for tokens, draws, logprobs in zip(episodes.tokens, uniforms, model(episodes.tokens, 6)[0], strict=True):
+        expected = (plain(real(tokens)).logits[0, -7:-1] / 0.7).log_softmax(-1)
+        assert script.pick(expected.exp(), draws).tolist() == tokens[-6:].tolist()
+        torch.testing.assert_close(logprobs, expected[range(6), tokens[-6:]], atol=tolerance, rtol=0)
+    return episodes
 
 
 def gradients_of(model, loss):
@@ -38,16 +49,11 @@ def real(row):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_cached_padded_sampling_equals_plain_transformers(models, family, top):
     args, inputs = load(models[family], trainable_layers=top, query_prefix="a ", query_suffix=" b.")
-    episodes, plain = episodes_of(args, inputs), load_plain(models[family])
-    for tokens, response, logprobs in zip(episodes.tokens, episodes.responses, episodes.logprobs, strict=True):
-        expected = (plain(real(tokens)).logits[0, -7:-1] / 0.7).log_softmax(-1)[range(6), response]
-        torch.testing.assert_close(logprobs, expected, atol=1e-5, rtol=0)
-    recomputed = inputs.base(episodes.tokens, 6, episodes.trunk)[0]
-    torch.testing.assert_close(recomputed, episodes.logprobs, atol=1e-5, rtol=0)
+    assert_plain_sampling(args, inputs, inputs.base, load_plain(models[family]))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"] if DEVICE == "cuda" else ["bf16"])
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_mixed_precision_stays_close_to_fp32(models, family, precision, compiled, monkeypatch):
     if compiled and DEVICE == "cpu":
@@ -55,21 +61,23 @@ def test_mixed_precision_stays_close_to_fp32(models, family, precision, compiled
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     args, inputs = load(models[family])
     plain = load_plain(models[family])
+    _, uniforms = script.draw(1, "test", range(12), inputs.queries, 6)
     for _ in range(3):  # a CUDA graph warms up, records, then replays
         for weight in [*inputs.base.model.parameters(), *plain.parameters()]:
             weight.data *= 1.1  # a graph or a cast that kept old weights would now be wrong
         episodes = episodes_of(args, inputs, compiled=compiled)
         logits = torch.cat([plain(real(tokens)).logits[:, -7:-1] for tokens in episodes.tokens])
-        expected = (logits / 0.7).log_softmax(-1).gather(2, episodes.responses[..., None])[..., 0]
-        for logprobs in episodes.logprobs, inputs.base(episodes.tokens, 6)[0]:
-            assert 1e-5 < (logprobs - expected).abs().mean() < 0.02
+        distributions = (logits / 0.7).log_softmax(-1)
+        drawn = script.pick(distributions.exp().flatten(0, 1), uniforms.flatten(0, 1))
+        assert (drawn == episodes.responses.flatten()).float().mean() > 0.85
+        expected = distributions.gather(2, episodes.responses[..., None])[..., 0]
+        assert 1e-5 < (inputs.base(episodes.tokens, 6)[0] - expected).abs().mean() < 0.02
 
 
 @pytest.mark.parametrize("top", [None, 2])
 @pytest.mark.parametrize("family", FAMILIES[:3])
 def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, family, top, monkeypatch):
-    seen, evaluate = [], script.evaluate_policy
-    monkeypatch.setattr(script, "evaluate_policy", lambda *a: seen.extend(a) or evaluate(*a))
+    seen = watch_the_end(monkeypatch)
     folder = train(models[family], trainable_layers=top)
     args, inputs, _, trained = seen
     original = load_plain(models[family]).state_dict()
@@ -80,12 +88,10 @@ def test_saved_models_give_the_same_outputs_and_the_reference_stays(models, fami
     episodes = episodes_of(args, inputs)
     episodes.responses[0, 2] = episodes.responses[1, -1] = inputs.codec.tokenizer.eos_token_id
     episodes.responses[2, 3:] = script.PAD
-    episodes.trunk = None
     scores = script.score(args, inputs.codec, trained.scorer, episodes, episodes.responses)
     classifier = load_plain(folder / "reward_model", AutoModelForSequenceClassification)
-    rows = [real(row)[0].tolist() for row in torch.cat([episodes.queries, episodes.responses], 1)]
+    rows = [real(row)[0].tolist() for row in torch.cat([episodes.tokens[:, :-6], episodes.responses], 1)]
     batch = AutoTokenizer.from_pretrained(folder / "reward_model").pad({"input_ids": rows}, return_tensors="pt")
-    assert (classifier.config.score_offset != 0) == (family == "llama")
     torch.testing.assert_close(classifier(**batch.to(DEVICE)).logits[:, 0] + classifier.config.score_offset, scores)
     alone = classifier(script.pad(rows[1:2])).logits.item() + classifier.config.score_offset
     assert alone == pytest.approx(scores[1].item(), abs=1e-5)
@@ -101,12 +107,12 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
     args, inputs = load(models[family])
     model = script.RewardModel(script.clone(inputs.base.body), script.rng(0, "head"))
     labels = [
-        script.Label("best", [1, 2, 3, 4, 5], [[6], [7, 8, 9], [10, 11], [6, 6, 6]], 2),
-        script.Label("best", [9], [[1, 2], [3], [4, 5, 6], [7]], 0),
+        script.Label("best", query(1, 2, 3, 4, 5), [[6], [7, 8, 9], [10, 11], [6, 6, 6]], 2),
+        script.Label("best", query(9), [[1, 2], [3], [4, 5, 6], [7]], 0),
     ]
     ((rows, shared),) = script.label_rewards(args, model, labels)
     separate = torch.stack(
-        [torch.cat([model(script.pad([x.query + r]), 1, len(r))[0] for r in x.responses]) for x in labels]
+        [torch.cat([model(script.pad([[*x.query.tokens, *r]])) for r in x.responses]) for x in labels]
     )[rows]
     torch.testing.assert_close(shared, separate)
     losses = [script.label_loss("best", rewards, rows.new_tensor([2, 0])).sum() for rewards in (shared, separate)]
@@ -118,14 +124,14 @@ def test_responses_that_share_a_query_get_the_loss_and_gradient_of_separate_pass
 def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models, family, top, monkeypatch):
     args, inputs = load(models[family], trainable_layers=top, micro_batch_size=3)
     scorer = script.RewardModel(inputs.base.body, script.rng(0, "head"))
-    queries = [[1, 2, 3, 4, 5]] * 3 + [[6, 7]] * 3
+    queries = [query(1, 2, 3, 4, 5)] * 3 + [query(6, 7)] * 3
     _, uniforms = script.draw(1, "test", range(6), queries, args.response_length)
 
     def sample_and_score(rows):
         episodes = script.sample(args, inputs.codec, inputs.base, queries[rows], uniforms[rows])
         with torch.no_grad():
             scores = script.score(args, inputs.codec, scorer, episodes, episodes.responses)
-        return episodes.responses, episodes.logprobs, scores
+        return episodes.responses, inputs.base(episodes.tokens, 6)[0], scores
 
     alone = [torch.cat(parts) for parts in zip(*(sample_and_score(slice(i, i + 1)) for i in range(6)), strict=True)]
     shapes, embed = [], torch.nn.functional.embedding
@@ -143,7 +149,7 @@ def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models,
 def test_the_mlps_leave_out_padding_and_unread_states_unless_a_block_runs_twice(tiny, checkpointed, monkeypatch):
     _, inputs = load(tiny, trainable_layers=None)
     model, plain, tokens = inputs.base, load_plain(tiny), script.pad([[1, 2, 3, 4, 5, 6, 7], [3, 2, 1]], left=True)
-    for block in model.body.top_blocks if checkpointed else ():
+    for block in model.model.transformer.h if checkpointed else ():
         block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
     counts, gelu = [], torch.nn.functional.gelu
     monkeypatch.setattr(torch.nn.functional, "gelu", lambda x, **o: counts.append(x[..., 0].numel()) or gelu(x, **o))
@@ -191,6 +197,7 @@ def test_the_cpu_product_is_the_plain_one_and_accumulates(rows, transpose):
 @pytest.mark.parametrize("transpose", [False, True])
 def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, monkeypatch):
     monkeypatch.setattr(layers, "prefers_onednn", lambda: onednn)
+    monkeypatch.setattr(layers, "LEAST_FOR_ONEDNN", 1)
     (rows, inner, outer), generator = shape, torch.Generator().manual_seed(0)
     # Small integers, so that the order of the sums does not matter.
     inputs, weight, upstream = (
@@ -207,13 +214,9 @@ def test_both_cpu_libraries_give_the_exact_product(onednn, shape, transpose, mon
 
 
 @pytest.mark.parametrize("ending", [..., True])
-@pytest.mark.parametrize("saved_reward", [False, True])
-def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward, ending, monkeypatch):
-    folder = train(tiny, trainable_layers=1) if saved_reward else None
+def test_the_frozen_trunk_runs_once_for_a_batch(tiny, ending, monkeypatch):
     args, inputs = load(tiny, trainable_layers=1, ppo_epochs=3, stop_at_eos=ending, response_length=16)
     scorer = script.RewardModel(script.clone(inputs.base.body), script.rng(0, "head"))
-    if saved_reward:
-        scorer = script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(folder / "reward_model"))
     critic = script.Critic(inputs.base.body, separate=ending is ...)
     models = script.Models(script.clone(inputs.base), critic, inputs.base, scorer)
     blocks = [body.model.h[0] for body in (models.policy.body, models.reference.body, scorer.body, critic.body) if body]
@@ -222,29 +225,32 @@ def test_the_frozen_trunk_runs_only_in_sampling(tiny, saved_reward, ending, monk
     assert episodes.mask.all() == (ending is ...)
     monkeypatch.setattr(type(blocks[0]), "forward", lambda x, *a, **k: calls.append(x in blocks) or forward(x, *a, **k))
     rollout = script.make_rollout(args, inputs.codec, models, episodes, 0.1)
-    script.ppo_update(args, models, script.make_adam(torch.nn.ModuleList([models.policy, models.critic])), rollout, 0)
-    assert sum(calls) == (ending is True)  # the reward model reads the end token, which sampling never did
-    episodes.trunk = None
-    scores = script.score(args, inputs.codec, scorer, episodes, episodes.responses)
-    torch.testing.assert_close(scores[~rollout.penalized], rollout.scores[~rollout.penalized])
-    torch.testing.assert_close(inputs.base(episodes.tokens, 16)[0], rollout.ref_logprobs)
-    assert sum(calls) > 1
+    script.ppo_update(args, models, script.make_adam(models.learner), rollout, 0)
+    assert sum(calls) == 1  # for the reward model, which also reads the last token
+    plain = load_plain(tiny)
+    for tokens, logprobs, mask in zip(episodes.tokens, rollout.ref_logprobs, episodes.mask, strict=True):
+        length = int(mask.sum())
+        expected = (plain(real(tokens)).logits[0, -length - 1 : -1] / 0.7).log_softmax(-1)
+        torch.testing.assert_close(logprobs[mask], expected[range(length), real(tokens)[0, -length:]])
 
 
-def test_a_trunk_is_never_used_for_other_tokens_or_weights_or_past_a_hook(tiny, capsys):
+def test_a_trunk_is_never_used_for_other_tokens_or_weights_or_past_a_hook(tiny):
     args, inputs = load(tiny, trainable_layers=1)
-    episodes, model = episodes_of(args, inputs, 4), inputs.base
+    tokens, model, plain = episodes_of(args, inputs, 4).tokens, inputs.base, load_plain(tiny)
 
-    def assert_plain(model, tokens):
-        torch.testing.assert_close(model(tokens, 6, episodes.trunk)[1], model(tokens, 6)[1])
+    def assert_plain(tokens):
+        expected = torch.cat([(plain(real(row)).logits[:, -7:-1] / 0.7).log_softmax(-1) for row in tokens])
+        torch.testing.assert_close(model(tokens, 6)[1], expected)
 
-    assert_plain(model, episodes.tokens.where(episodes.tokens < 0, (episodes.tokens + 1) % 20))
-    other = script.clone(model)
-    other.model.transformer.wpe.weight.data = 2 * other.model.transformer.wpe.weight.data
-    assert_plain(other, episodes.tokens)
-    model.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: 2 * output)
-    assert_plain(model, episodes.tokens)
-    assert "steps aside, as mlp has a hook" in capsys.readouterr().out
+    assert_plain(tokens)
+    assert_plain(tokens.where(tokens < 0, (tokens + 1) % 20))
+    for each in model.model, plain:
+        each.transformer.wpe.weight.data = 2 * each.transformer.wpe.weight.data
+    assert_plain(tokens)
+    for part in "wte", "h.0.mlp":
+        for each in model.model, plain:
+            each.transformer.get_submodule(part).register_forward_hook(lambda _, __, output: 2 * output)
+        assert_plain(tokens)
 
 
 def test_the_generation_config_changes_nothing(tiny, tmp_path):

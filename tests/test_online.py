@@ -75,7 +75,10 @@ def test_resuming_inside_a_retraining(tiny, monkeypatch, at):
 def test_skips_are_counted(tiny):
     Path("mine.py").write_text("def ask(q, c):\n    return [None if n % 3 == 0 else n % 4 for n in range(len(q))]\n")
     results = summary(train(tiny, train_reward_tldr, labeler="mine.py:ask"))
-    assert (results["labels"]["read"], results["labels"]["skipped"], results["mock_labels"]) == (24, 8, False)
+    assert (
+        results["labels"]["read"],
+        results["labels"]["skipped"],
+    ) == (24, 8)
 
 
 @pytest.mark.parametrize(

@@ -7,13 +7,12 @@ from pathlib import Path
 import psutil
 import pytest
 
-import train_policy_sentiment as script
-from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, refusal, start, train
-from rlhf_tools.extras import launcher
+from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, refusal, stage, start, train
+from rlhf_tools.speed import launcher
 
 SCRIPT = ROOT / "train_policy_sentiment.py"
-# Batches of 6 and 3 leave four processes with uneven shards, and some with none.
-OPTIONS = dict(batch_size=6, minibatches=2, total_episodes=24, reward_batch_size=3, kl_target=0.1, kl_horizon=50)
+# Batches of 10 and 5 leave four processes with uneven shards.
+OPTIONS = dict(batch_size=10, minibatches=2, total_episodes=40, reward_batch_size=5, kl_target=0.1, kl_horizon=50)
 OPTIONS |= dict(judge=f"{PLANTED}:faulty_vowels", save_interval=1, truncate_text=".", micro_batch_size=2)
 ONLINE = dict(initial_labels=12, retrainings=2, labeler=f"{PLANTED}:most_vowels", trainable_layers=2)
 ON_CPU = dict(ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="")  # or accelerate's barrier wants a GPU for each process
@@ -31,7 +30,7 @@ def world_size(folder="run"):
 
 def test_four_processes_give_the_same_online_run(tiny):
     output = finish(launch(tiny, 4, **ONLINE))
-    assert world_size() == 4 and output.count("Preset small") == output.count("Policy: ") == 1
+    assert world_size() == 4 and output.count("Preset small") == output.count("The models and logs") == 1
     assert_same_run(Path("run"), train(tiny, output_dir="one", **OPTIONS | ONLINE), 1e-4)
 
 
@@ -55,7 +54,7 @@ def test_a_signal_to_one_of_two_processes_keeps_the_last_update_and_resumes_exac
             finish(process, code)
 
     pair(130, "run", FAULT="SIGTERM", FAULT_AT="4")
-    assert script.read_checkpoint(max(Path("run/checkpoints").iterdir()))["ppo"]["step"] == 2
+    assert stage("ppo")["step"] == 3
     pair(0, "run")
     pair(0, "whole")
     assert_same_run(Path("run"), Path("whole"))
@@ -82,7 +81,7 @@ def test_processes_that_have_not_joined_are_refused(tiny, monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("name", "value", "cause"),
     [
-        ("USE_FSDP", "true", "FSDP (--use_fsdp) is not supported. For a large model, use --lora-rank"),
+        ("USE_FSDP", "true", "FSDP and DeepSpeed are not supported. For a large model, use --lora-rank"),
         ("USE_DEEPSPEED", "true", "DeepSpeed"),
         ("GRADIENT_ACCUMULATION_STEPS", "4", "--gradient_accumulation_steps"),
         ("DYNAMO_BACKEND", "INDUCTOR", "--dynamo_backend"),

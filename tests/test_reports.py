@@ -11,19 +11,21 @@ import subprocess
 from pathlib import Path
 from types import SimpleNamespace
 
-import frontier
 import numpy as np
 import pytest
 import submitit  # up here, because importing it inside a test closes the stream that pytest captures
 import yaml
-from rlhf_tools.intervals import difference_interval, mean_interval, plus_minus
-from rlhf_tools.run_records import Group, Record, load_group
-from rlhf_tools.verdict import caveats, judge
 from scipy import stats
 
+import details
+import paper
 import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, flags, train, write_rows
-from rlhf_tools import report, sweep
+from rlhf_tools.commands import report, report_tables, sweep, sweep_slurm
+from rlhf_tools.commands.comparability import caveats
+from rlhf_tools.commands.intervals import difference_interval, mean_interval, plus_minus
+from rlhf_tools.commands.run_groups import Group, Record, load_group
+from rlhf_tools.commands.verdict import judge
 
 
 def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **settings):
@@ -38,6 +40,8 @@ def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **set
             row = {"global_step": step, "elapsed/episodes": 32 * (step + 1), "objective/kl": spent}
             rows.append(row | {"objective/judge": value, "objective/score": 2 * value})
         runs.append(Record(f"seed{seed}", {"seed": seed, "judge": "j", "run_id": f"id{seed}"} | settings, True, rows))
+        runs[-1].before = {"judge": 0.0, "raw_score": 0.0, "kl": 0.0}
+        runs[-1].held_out = {"judge": value, "raw_score": 2 * value, "kl": spent}
     return Group("group", runs)
 
 
@@ -60,24 +64,14 @@ def test_equal_groups_rarely_raise_an_alarm(seeds):
     [
         (dict(gain=1.5), "better"),
         (dict(gain=0.5), "worse"),
-        (dict(kl=32), "inconclusive"),  # twice the score, all of it bought
+        (dict(kl=32), "worse"),  # twice the score, for four times the KL
+        (dict(), "inconclusive"),
         (dict(kl=32, gain=0.5), "worse"),  # the same score for four times the KL
         (dict(kl=0.1), "worse"),  # learned nothing
     ],
 )
 def test_verdicts(candidate, word):
     assert verdict(**candidate).word == word
-
-
-def test_a_moving_reference_is_judged_by_the_kl_from_the_initial_model():
-    generator = np.random.default_rng(0)
-    baseline, moving = simulated(generator, noise=0.03), simulated(generator, noise=0.03, kl=32)
-    for run in moving.runs:
-        run.held_out = {"kl": 0.01, "kl_initial": run.updates[-1]["objective/kl"]}
-        run.updates = [row | {"objective/kl": 0.01} for row in run.updates]
-    found = judge(baseline, moving)
-    assert found.word != "better" and "from the initial model" in found.reason
-    assert "A verdict uses kl_initial" in " ".join(caveats([baseline, moving]))
 
 
 def reward_runs(folder, name, values):
@@ -96,8 +90,8 @@ def test_reward_runs_get_a_verdict_and_files_for_a_paper(name):
     assert judge(load_group("high"), load_group("low")).word == "worse"
     report.report("low", ("high",), Path("out"), names=("Plain", "=Margin"))
     text = Path("out/report.md").read_text()
-    assert f"**better**: =Margin. {name} differs by +0.42" in text and "![Curves](report.png)" in text
-    assert "Plain: 3 seeds" in text and "± and the shaded bands are 95% intervals" in text
+    assert f"**better**: =Margin; held out, {name} differs by +0.42" in text and "![Curves](report.png)" in text
+    assert "Plain: 3 seeds" in text and "± and the shaded bands are their 95% intervals" in text
     rows = list(csv.reader(Path("out/report.csv").read_text().splitlines()))
     assert (
         len(rows) == 7 and rows[0][-1] == f"reward_model/{name}" and rows[-1] == ["'=Margin", "high/seed2", "2", "1.0"]
@@ -109,30 +103,32 @@ def test_one_seed_has_no_interval_and_a_judge_without_a_sign_no_positive_share(t
     monkeypatch.setattr(report, "plot", lambda *_: b"")
     report.report(str(train(tiny)), output_dir=Path("out"))
     shown = capsys.readouterr().out + Path("out/report.md").read_text() + Path("out/report.html").read_text()
-    assert "reward_model/accuracy" in shown and not re.search(r"±|\bnan\b|judge_positive", shown)
+    assert "reward_model/accuracy" in shown and not re.search(r"\d ±|\bnan\b|judge_positive", shown)
 
 
 def test_a_report_against_the_baseline_shows_the_diff(tiny):
     baseline, mine = load_group(str(ROOT / "benchmark/baseline")), load_group(str(train(tiny)))
     mine.runs[0].code["script"] = baseline.runs[0].code["script"].replace("def gae(", "def my_gae(")
-    assert "+def my_gae(" in report.code_diff(baseline, mine) and "judge_positive" in baseline.runs[0].held_out
+    assert "+def my_gae(" in report_tables.code_diff(baseline, mine) and "judge_positive" in baseline.runs[0].held_out
 
 
 def test_scores_are_compared_only_on_one_scale():
-    assert "no common scale" in verdict(dict(judge=None), gain=2, judge=None).reason
-    assert "no common scale" in verdict(gain=2, judge="another").reason
-    same = verdict(dict(judge=None, reward="r"), gain=2, judge=None, reward="r")
-    assert same.word == "better" and "objective/score" in same.reason
+    assert "no scorer in common" in verdict(gain=2, judge="another").reason
+    renamed = verdict(dict(scorers={"judge": "same"}), gain=2, judge="another", scorers={"judge": "same"})
+    edited = verdict(dict(scorers={"judge": "one"}), gain=2, scorers={"judge": "other"})
+    assert (renamed.word, edited.word) == ("better", "not comparable")
+    same = verdict(dict(judge="one", reward="r"), gain=2, judge="other", reward="r")
+    assert same.word == "better" and "the score of --reward" in same.reason
 
 
-def test_few_seeds_unequal_lengths_and_crashes_are_said():
+def test_few_seeds_a_mark_down_and_crashes_are_said():
     assert "too few seeds" in verdict(gain=2, seeds=2).reason
-    assert "after 800 episodes" in verdict(updates=100).reason
+    assert "marked down by" in verdict(kl=32).reason and "marked down" not in verdict(kl=4).reason
     generator = np.random.default_rng(0)
-    groups = [simulated(generator), simulated(generator, seeds=4, gain=2, updates=30)]
+    groups = [simulated(generator), simulated(generator, seeds=4, gain=2)]
     groups[1].runs[3].finished = False
-    assert judge(*groups).word == "inconclusive" and "among the runs that finished" in judge(*groups).reason
-    assert "seed3 crashed" in caveats(groups)[0] and "800 to 960 episodes" in caveats(groups)[1]
+    assert judge(*groups).fails and "1 of its 4 runs have crashed" in judge(*groups).reason
+    assert "seed3 crashed" in caveats(groups[1])[0]
 
 
 def test_the_interval_is_welchs():
@@ -146,16 +142,25 @@ def save(group, folder):
     for run in group.runs:
         (path := Path(folder, run.name)).mkdir(parents=True)
         write_rows(path / "args.json", [run.settings])
-        write_rows(path / "summary.json", [{}])
+        write_rows(path / "summary.json", [{"before": run.before, "after": run.held_out}])
         write_rows(path / "metrics.jsonl", run.updates)
         write_rows(path / "samples.jsonl", [{"stage": "after", "query": "q", "response": "<script>x</script>"}])
     return folder
 
 
+def test_nine_equal_candidates_rarely_raise_an_alarm():
+    generator = np.random.default_rng(2)
+    alarms = 0
+    for _ in range(400):
+        baseline, *candidates = (simulated(generator) for _ in range(10))
+        alarms += any(judge(baseline, candidate, 9).word != "inconclusive" for candidate in candidates)
+    assert alarms <= 28  # 20 are allowed for
+
+
 def test_a_worse_candidate_exits_with_1_after_writing_the_report():
     generator = np.random.default_rng(0)
     base, bad = save(simulated(generator, lr=1), "base"), save(simulated(generator, gain=0.1, lr="a|b"), "bad")
-    Path("bad/seed9.log").write_text("died at the start")
+    Path("base/seed9.log").write_text("died at the start")
     with pytest.raises(SystemExit) as stop:
         report.report(base, (bad,), Path("out"))
     page, text = Path("out/report.html").read_text(), Path("out/report.md").read_text()
@@ -220,7 +225,7 @@ sys.exit("it broke" if "--lr=2" in sys.argv and not os.path.exists("mended") els
 def test_a_sweep_reports_failures_and_resumes(partition, monkeypatch, capsys):
     executor = submitit.AutoExecutor  # submitit's own stand-in for a cluster runs each job in a process
     monkeypatch.setattr(submitit, "AutoExecutor", lambda folder, cluster, **_: executor(folder, cluster="local"))
-    monkeypatch.setenv("PYTHONPATH", str(ROOT / "benchmark"))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
     Path("job.py").write_text(JOB)
     git = "git init -q && git add job.py && git -c user.name=t -c user.email=t@localhost commit -qm t"
     commit = subprocess.check_output(git + " && git rev-parse HEAD", shell=True, text=True)
@@ -273,14 +278,14 @@ def test_a_sweep_after_an_edit_is_refused(tiny, file, capsys):
 
 def test_the_batch_file_for_slurm(monkeypatch):
     monkeypatch.setattr(submitit.SlurmExecutor, "affinity", classmethod(lambda _: 2))
-    cluster = sweep.slurm_executor(Path("slurm"), "gpu", 4, 2, 3, "--mem=64G --account=lab --exclusive")
+    cluster = sweep_slurm.slurm_executor(Path("slurm"), "gpu", 4, 2, 3, "--mem=64G --account=lab --exclusive")
     lines = cluster._executor._make_submission_file_text("command", "id").splitlines()
     options = "--gres=gpu:4 --mem=64G --account=lab --exclusive --requeue --time=120 --partition=gpu --signal=USR2@90"
     options += " --ntasks=1"
     assert {f"#SBATCH {option}" for option in options.split()} <= set(lines)
     assert not any("gpus-per" in line for line in lines)
     monkeypatch.setattr("psutil.Process.children", lambda _: [])
-    again = sweep.SlurmJob().checkpoint(["command"], Path("log"), "commit")
+    again = sweep_slurm.SlurmJob().checkpoint(["command"], Path("log"), "commit")
     assert isinstance(again, submitit.helpers.DelayedSubmission) and again.args[0] == ["command"]
 
 
@@ -297,15 +302,32 @@ def test_the_commands_of_the_wandb_sweep_parse():
 def test_the_optimal_policy_on_a_gaussian(beta):
     # Tilting a standard normal by exp(r / beta) moves its mean to 1 / beta, at a KL of 1 / (2 beta^2).
     rewards = np.random.default_rng(0).normal(size=(20, 20_000))
-    assert frontier.optimal_policy(rewards, beta) == pytest.approx((0.5 / beta**2, 1 / beta), rel=0.02)
+    assert paper.optimal_policy(rewards, beta) == pytest.approx((0.5 / beta**2, 1 / beta), rel=0.02)
 
 
-def test_the_frontier_has_four_curves_and_a_reference_of_its_own_settings(tiny, capsys, monkeypatch):
-    monkeypatch.setattr(frontier, "READ_AT", (0.01,))
-    Path("out").mkdir()
-    Path("out/reference.json").write_text(json.dumps({"settings": {"seed": 9}, "rewards": [[100, 101] * 16] * 2}))
-    frontier.frontier(Path("out"), (12, 24), 2, 32, shlex.join(flags(tiny, lr=1e-2)))
-    table = dict(line.split() for line in capsys.readouterr().out.splitlines()[-5:-1])
-    assert list(table) == ["optimal", "direct", "12-labels", "24-labels"]
-    assert all(0 < float(vowels) < 6 for vowels in table.values())
-    assert json.loads(Path("out/12-labels/summary.json").read_text())["labels"]["read"] == 12
+def test_the_papers_experiments_give_their_tables_and_figures_and_resume(tiny, capsys):
+    texts = [row["query"] for row in script.read_jsonl(tiny / "queries.jsonl")]
+    ratings = write_rows("ratings.jsonl", [{"text": text, "score": text.count("a")} for text in texts])
+    common = f"--base-model {tiny} --normalize-samples 8 --query-length 6 --response-length 10 --max-queries 99"
+    options = dict(seeds=(1,), label_counts=(16,), rating_counts=(16,), samples=32, workers=1)
+    options |= dict(policy_flags="--total-episodes 16 --batch-size 8 --eval-episodes 8")
+    experiments = paper.Paper(Path("out"), (1,), 1, common.split(), options["policy_flags"].split())
+    experiments.win_rate_against_labels(ratings, (16,))
+    rate = json.loads(Path("out/ratings/16/policy/seed1/win_rate.json").read_text())["win_rate"]
+    assert f"16 ratings: wins {rate:.2f}" in capsys.readouterr().out
+
+    outputs = []
+    for _ in range(2):
+        paper.paper(Path("out"), flags=f"{common} --judge {PLANTED}:vowels", **options)
+        outputs.append(capsys.readouterr().out)
+    assert outputs[0].endswith(outputs[1]) and outputs[0].count(" s\n") == 8 and " s\n" not in outputs[1]
+    after = json.loads(Path("out/mock/direct/kl5.0/seed1/summary.json").read_text())["after"]
+    assert f"direct       target 5.0: {after['judge']:.2f} at {after['kl']:z.2f}" in outputs[1]
+    assert {path.name for path in Path("out").glob("*.png")} == {"frontier.png", "win_rates.png"}
+
+
+def test_each_ablation_changes_the_run_and_gets_a_verdict(tiny, capsys):
+    words = flags(tiny, output_dir=..., lr=1e-2, ppo_epochs=4)
+    details.details(Path("out"), (1,), 1, shlex.join(words))
+    policies = {path.read_bytes() for path in Path("out").glob("*/seed1/policy/model.safetensors")}
+    assert len(policies) == 6 and capsys.readouterr().out.count("inconclusive; too few seeds") == 5

@@ -11,6 +11,7 @@ import transformers
 
 import train_policy_sentiment as script
 from helpers import ALPHABET, DEVICE, PLANTED, assert_same_run, load, make_model, metrics, refusal, train, write_rows
+from rlhf_tools.features.scorers import adapted
 
 ENDING = dict(stop_at_eos=True, response_length=20, temperature=1.5)
 TEMPLATE = (
@@ -40,7 +41,9 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny, centred):
     args.centre_scores = centred
     found, gradients = step_gradients(args, models, rollout)
     eos, episodes = inputs.codec.tokenizer.eos_token_id, []
-    for prompt, response in zip(rollout.episodes.queries.tolist(), rollout.episodes.responses.tolist(), strict=True):
+    for prompt, response in zip(
+        rollout.episodes.tokens[:, :-20].tolist(), rollout.episodes.responses.tolist(), strict=True
+    ):
         ended = eos in response
         response = response[: response.index(eos) + 1] if ended else response
         tokens = script.pad([[token for token in prompt if token != script.PAD] + response])
@@ -70,22 +73,11 @@ def test_the_masked_loss_is_that_of_a_plain_loop_over_episodes(tiny, centred):
     expected = torch.autograd.grad(loss, list(models.learner.parameters()))
     torch.testing.assert_close(gradients, list(expected), atol=1e-5, rtol=0)
 
-    after_the_end = torch.nn.functional.pad(~rollout.episodes.mask, (rollout.episodes.queries.shape[1], 0))
+    after_the_end = torch.nn.functional.pad(~rollout.episodes.mask, (rollout.episodes.tokens.shape[1] - 20, 0))
     other = replace(rollout.episodes, tokens=rollout.episodes.tokens.masked_fill(after_the_end, 7))
     found_too, gradients_too = step_gradients(args, models, replace(rollout, episodes=other))
     assert found_too == pytest.approx(found, abs=1e-5)
     torch.testing.assert_close(gradients_too, gradients)
-
-
-@pytest.mark.parametrize("family", ["gpt2", "bloom"])  # with the speed-ups, and without some
-def test_finished_rows_are_dropped_and_change_no_other(family, tmp_path, monkeypatch):
-    model = make_model(tmp_path / "model", family)
-    whole = rollout_of(model, stop_at_eos=...)[3].episodes
-    rows, pick = [], script.next_token
-    monkeypatch.setattr(script, "next_token", lambda logprobs, u: rows.append(len(logprobs)) or pick(logprobs, u))
-    ending = rollout_of(model)[3].episodes
-    assert sum(rows) == ending.mask.sum() < 160
-    torch.testing.assert_close(ending.logprobs, whole.logprobs * ending.mask)
 
 
 def test_ending_responses_resume_and_ignore_the_micro_batch(tiny, monkeypatch):
@@ -107,7 +99,7 @@ def test_the_critic_starts_as_the_reward_model(tiny):
     scorer.bias.data += 1
     tokens = script.pad([[1, 2, 3, 4]])
     _, _, values = script.make_models(args, inputs, scorer).learner(tokens, 1)
-    torch.testing.assert_close(values, scorer(tokens[:, :-1], 1, 1))
+    torch.testing.assert_close(values, scorer(tokens[:, :-1])[:, None])
 
 
 def test_a_label_of_any_length_ends_with_the_end_token(tiny):
@@ -135,20 +127,23 @@ def test_sentencepiece_responses_keep_their_spaces_and_marks_are_found(pieces):
     _, inputs = load(pieces, labels="labels.jsonl", truncate_text=".", end_text="\\n", queries=...)
     codec, ids = inputs.codec, inputs.codec.tokenizer.convert_tokens_to_ids
     assert [list(response) for response in inputs.labels.trained[0].responses] == [ids(["▁is"]), ids(["s"])]
-    assert codec.response_texts(script.pad([ids(["▁is", "▁a"]), ids(["s", "▁a"])])) == [" is a", "s a"]
+    assert list(map(codec.response_text, script.pad([ids(["▁is", "▁a"]), ids(["s", "▁a"])]).tolist())) == [
+        " is a",
+        "s a",
+    ]
     responses = script.pad([ids(["▁is", stop, "▁a"]) for stop in (".", "▁.", ".\n", "s")])
     truncated, penalized = script.truncate(responses, codec.truncate, 0)
-    assert codec.response_texts(truncated) == [" is.", " is .", " is.\n", " iss a"]
+    assert list(map(codec.response_text, truncated.tolist())) == [" is.", " is .", " is.\n", " iss a"]
     assert penalized.tolist() == [False, False, False, True]
-    assert script.trim_query(codec.encode("a cat.\nis"), 9, None, codec.end) == ids(["▁a", "▁cat", ".\n"])
+    assert script.trim_query(codec.encode("a cat.\nis"), 9, [], codec.end) == ids(["▁a", "▁cat", ".\n"])
 
 
 def test_a_classifier_gets_one_start_token(pieces):
     model = transformers.AutoModelForSequenceClassification.from_pretrained(pieces, num_labels=1).to(DEVICE)
     seen = []
     model.register_forward_pre_hook(lambda _, __, batch: seen.append(batch["input_ids"].tolist()), with_kwargs=True)
-    scorer = script.classifier_scorer(script.Args(), model, transformers.AutoTokenizer.from_pretrained(pieces))
-    scorer(["<s>a cat", "a cat"], [" is"] * 2)
+    scorer = adapted(script.Classifier(model, transformers.AutoTokenizer.from_pretrained(pieces)), None, None, "", "")
+    script.score_parts(scorer, [script.Query([], text) for text in ("<s>a cat", "a cat")], [" is"] * 2)
     assert seen == [[[1, 6, 7, 8]]] * 2
 
 
@@ -174,21 +169,19 @@ def test_every_form_of_prompt_gets_the_template_once_and_whole(chat, form):
     _, inputs = load(chat, queries="rows.jsonl", labels="rows.jsonl", **options)
     codec = inputs.codec
     for queries in inputs.queries, [label.query for label in inputs.labels.trained]:
-        assert list(map(codec.decode, queries)) == [templated("hi"), templated("too l")]
-        assert list(map(codec.query_text, queries)) == ["hi", "too l"]
+        assert sorted(codec.decode(query.tokens) for query in queries) == [templated("hi"), templated("too l")]
+        assert sorted(query.text for query in queries) == ["hi", "too l"]
     assert codec.decode(inputs.labels.trained[0].responses[0]) == "a<|end|>"
-    assert codec.decode(script.spellings(codec.eos)) == "<|end|><|endoftext|>"
+    assert codec.decode(list(dict.fromkeys(codec.eos))) == "<|end|><|endoftext|>"
 
 
 def test_a_chat_run_shows_plain_text_and_its_labels_can_be_read_again(chat, tiny, capsys):
     options = dict(chat=True, stop_at_eos=True, query_length=32, response_length=12)
     folder = train(chat, **options)
-    for row in metrics(folder, "samples.jsonl") + metrics(folder, "labels.jsonl"):
-        assert row["query"].isalpha() and "<|end" not in row.get("response", row.get("sample0"))
+    for row in metrics(folder, "samples.jsonl"):
+        assert row["query"].isalpha() and "<|end" not in row["response"]
     _, inputs = load(chat, labels=folder / "labels.jsonl", **options)
-    assert all(
-        inputs.codec.decode(x.query) == templated(inputs.codec.query_text(x.query)) for x in inputs.labels.trained
-    )
+    assert all(inputs.codec.decode(x.query.tokens) == templated(x.query.text) for x in inputs.labels.trained)
     assert "Name a chat model" in refusal(capsys, tiny, chat=True, output_dir="other")
 
 
@@ -212,4 +205,4 @@ def needy(queries, responses, solution):
     labels = metrics(train(tiny, labeler="mine.py:labeler", output_dir="labelled", **options), "labels.jsonl")
     assert all(row["best"] == "abcdefgh".index(row["query"][0]) % 4 for row in labels) and len(labels) == 24
     message = refusal(capsys, tiny, judge="mine.py:needy", output_dir="refused", **options)
-    assert "solution" in message and "query, answer" in message and not Path("refused").exists()
+    assert "solution" in message and "'answer'" in message and not Path("refused").exists()

@@ -25,21 +25,18 @@ def test_an_ensemble_learns_and_what_is_saved_is_what_ppo_used(tiny, combine, ca
     folder = run_ensemble(tiny, combine=combine, members=2, eval_episodes=64, kl_coef=0.02, save_interval=99, **options)
     results = summary(folder)
     assert results["after"]["judge"] > results["before"]["judge"] + 0.5
-    paths = [folder / "reward_model" / name for name in results["reward_model_members"] or [""]]
-    assert len(paths) == (1 if combine == "weights" else 2) and ("its members" in capsys.readouterr().out) == (
-        len(paths) > 1
-    )
+    paths = [path.parent for path in sorted(folder.glob("reward_model/**/config.json"))]
+    assert len(paths) == (1 if combine == "weights" else 2)
 
     args, inputs = load(tiny, labels=folder / "labels.jsonl", num_labels=320)
-    members = [script.load_scorer(args, inputs.codec, inputs.base, "--reward", str(path)) for path in paths]
+    members = [script.load_scorer(args, inputs.codec, str(path), None, None) for path in paths]
     saved = ensemble.Ensemble(members, combine == "worst")
-    assert script.evaluate_reward_model(args, saved, inputs.labels.held_out) == pytest.approx(
-        results["reward_model"], abs=1e-4
-    )
+    accuracy = script.evaluate_reward_model(args, saved, inputs.labels.held_out)["accuracy"]
+    assert accuracy == pytest.approx(results["reward_model"]["accuracy"], abs=1e-4)
     for row in (row for row in metrics(folder, "samples.jsonl") if "<" not in row["response"]):
         tokens = script.pad([inputs.codec.encode(row["query"] + row["response"])])
-        assert saved(tokens, 1, 6).item() == pytest.approx(row["score"], abs=1e-4)
-    assert len({member(tokens, 1, 6).item() for member in members}) == len(members)
+        assert saved(tokens).item() == pytest.approx(row["score"], abs=1e-4)
+    assert len({member(tokens).item() for member in members}) == len(members)
 
 
 @pytest.mark.parametrize(("combine", "name", "at"), [("worst", "reward_step", 5), ("weights", "ppo_update", 2)])
@@ -89,17 +86,15 @@ def test_a_labels_other_fields_are_its_columns(tiny, row):
     assert inputs.labels.trained[0].columns == {"Rater_Weight": 0.5}
 
 
-def test_a_reference_that_moves_changes_neither_before_nor_kl_initial(tiny):
+def test_a_reference_that_moves_changes_no_held_out_result(tiny):
     adapt = "        # 4. Adapt the KL coefficient.\n"
     follow = "        models.reference.load_state_dict(models.policy.state_dict())\n"
     options = dict(lr=1e-2, kl_coef=0, eval_interval=2, eval_episodes=32, **DIRECT)
     moved = summary(edited((adapt, follow + adapt))(tiny, output_dir="moved", **options))
     fixed = summary(edited()(tiny, **options))
-    assert moved["before"] == fixed["before"] and abs(moved["after"]["kl"]) < 1e-4
-    assert moved["after"]["kl_initial"] == pytest.approx(fixed["after"]["kl"], abs=1e-4) and fixed["after"]["kl"] > 0.5
-    logged = [
-        [row["eval/kl_initial"] for row in metrics(Path(name), "eval_metrics.jsonl")] for name in ("moved", "run")
-    ]
+    assert moved["before"] == fixed["before"]
+    assert moved["after"]["kl"] == pytest.approx(fixed["after"]["kl"], abs=1e-4) and fixed["after"]["kl"] > 0.5
+    logged = [[row["eval/kl"] for row in metrics(Path(name), "eval_metrics.jsonl")] for name in ("moved", "run")]
     assert logged[0] == pytest.approx(logged[1], abs=1e-4)
 
 

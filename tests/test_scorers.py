@@ -14,6 +14,7 @@ import train_policy_tldr
 import train_reward_sentiment
 from helpers import ALPHABET, DEVICE, ROOT, load, make_model, metrics, refusal, summary, train
 from pretrain_characters import character_tokenizer
+from rlhf_tools.features.scorers import adapted
 
 
 def make_classifier(outputs):
@@ -39,7 +40,7 @@ def test_a_classifier_reads_text_with_its_own_tokenizer(tiny, outputs):
 def test_a_classifier_says_which_class_is_good_and_needs_its_tokenizer(tiny, capsys):
     make_classifier(2)
     load(tiny, judge="classifier")
-    assert "counts the class 'LABEL_1' as good" in capsys.readouterr().out
+    assert "'LABEL_1' counts as good" in capsys.readouterr().out
     for path in Path("classifier").glob("tokenizer*"):
         path.unlink()
     assert "no tokenizer" in refusal(capsys, tiny, judge="classifier")
@@ -50,9 +51,10 @@ def test_roberta_keeps_the_end_of_a_text_that_is_too_long():
     sizes = dict(hidden_size=8, num_hidden_layers=1, num_attention_heads=1, intermediate_size=8, num_labels=1)
     config = transformers.RobertaConfig(**sizes, max_position_embeddings=34, initializer_range=0.5)
     model = transformers.RobertaForSequenceClassification(config).eval().to(DEVICE)
-    one, same, other = script.classifier_scorer(script.Args(), model, tokenizer)(
-        ["a" * 99, "b" * 9 + "a" * 99, "a" * 99], ["x", "x", "y"]
-    )
+    queries = [script.Query([], text) for text in ("a" * 99, "b" * 9 + "a" * 99, "a" * 99)]
+    tokenizer.truncation_side = "left"
+    scorer = adapted(script.Classifier(model, tokenizer), None, None, "", "")
+    (one, same, other), _ = script.score_parts(scorer, queries, ["x", "x", "y"])
     assert one == same != other
 
 
@@ -64,7 +66,7 @@ def test_the_hub_is_never_asked_to_convert_a_model(tiny, monkeypatch):
         return original(*arguments, **options)
 
     monkeypatch.setattr(transformers.GPT2LMHeadModel, "from_pretrained", watched)
-    load(tiny)
+    train(tiny, dry_run=True)
     assert seen == ["true"] and "DISABLE_SAFETENSORS_CONVERSION" in inspect.getsource(transformers.modeling_utils)
 
 
@@ -83,14 +85,16 @@ def g(queries, responses):
 """)
     rows = metrics(train(tiny, reward="code/pooled.py:f", judge=..., total_episodes=8), "samples.jsonl")
     assert [row["score"] for row in rows] == ["e" in row["response"] for row in rows]
-    assert "sibling.py, line 5" in refusal(capsys, tiny, reward="code/pooled.py:g", output_dir="other")
+    with pytest.raises(ZeroDivisionError) as error:
+        train(tiny, reward="code/pooled.py:g", output_dir="other")
+    assert error.traceback[-1].path.name == "sibling.py"
 
 
 def test_a_blank_is_never_positive(tiny):
     make_classifier(2)
     _, inputs = load(tiny, judge="classifier")
-    scores = inputs.judge(["abc"] * 4, ["\n\n\n", " .\n", "<|endoftext|>\n", " a"])
-    assert scores[:3] == [script.BLANK_LOG_ODDS] * 3 and scores[3] != script.BLANK_LOG_ODDS
+    scores, _ = script.score_parts(inputs.judge, inputs.queries[:4], ["\n\n\n", " .\n", "", " a"])
+    assert scores[:3].tolist() == [script.BLANK_LOG_ODDS] * 3 and scores[3] != script.BLANK_LOG_ODDS
 
 
 def test_our_reward_model_with_another_vocabulary_is_scored_through_text(tiny, tmp_path):
@@ -103,20 +107,19 @@ def test_our_reward_model_with_another_vocabulary_is_scored_through_text(tiny, t
         assert row["score"] == pytest.approx(logit + model.config.score_offset, abs=1e-4)
 
 
-def test_a_reward_model_of_another_task_gets_a_warning(tiny, capsys):
-    saved = train(tiny, train_reward_sentiment, output_dir="reward")
-    train(tiny, reward=saved, dry_run=True)
-    assert "Warning" not in capsys.readouterr().out
-    train(tiny, train_policy_tldr, reward=saved, dry_run=True)
-    assert "another task format: {'task': 'sentiment'}" in capsys.readouterr().out
+def test_a_saved_reward_model_brings_its_lengths_unless_a_flag_names_them(tiny):
+    saved = train(tiny, train_reward_sentiment, output_dir="reward", response_length=9, truncate_text=".")
+    args, _ = load(tiny, reward=saved, response_length=...)
+    assert (args.response_length, args.truncate_text) == (9, ".")
+    assert load(tiny, reward=saved)[0].response_length == 6
 
 
 def test_what_is_no_scorer_is_refused(tiny, capsys):
-    assert "no weights for score.weight" in refusal(capsys, tiny, reward=tiny)
-    assert "defines no function 'nothing'" in refusal(capsys, tiny, judge=f"{ROOT}/examples/rewards.py:nothing")
+    assert "no weights for {'score.weight'}" in refusal(capsys, tiny, reward=tiny)
+    assert "rewards.py:nothing" in refusal(capsys, tiny, judge=f"{ROOT}/examples/rewards.py:nothing")
     assert "missing.py" in refusal(capsys, tiny, reward="missing.py:f")
     model, _ = make_classifier(3)
-    assert "3 outputs" in refusal(capsys, tiny, reward="classifier")
+    assert "--reward-class" in refusal(capsys, tiny, reward="classifier")
     Path("classifier/model.safetensors").unlink()
     torch.save(model.state_dict(), "classifier/pytorch_model.bin")
     assert "safetensors" in refusal(capsys, tiny, reward="classifier")
@@ -125,18 +128,17 @@ def test_what_is_no_scorer_is_refused(tiny, capsys):
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
-        ("1 / 0", "ZeroDivisionError"),
-        ("[1.0]", "length 8"),
-        ("None", "a number for each"),
+        ("[1.0]", "responses"),
+        ("None", "number for each"),
         ("[float('nan')] * len(r)", "nan"),
-        ("['1'] * len(r)", "'1', not a finite number"),
+        ("['1'] * len(r)", "finite number"),
         ("[1e39] * len(r)", "not finite"),
     ],
 )
 def test_a_faulty_function_stops_the_run(tiny, capsys, body, cause):
     Path("bad.py").write_text(f"def f(q, r):\n    return {body}\n")
     message = refusal(capsys, tiny, reward="bad.py:f")
-    assert cause in message and "update 0" in message and ("bad.py:f" in message or "1e39" in body)
+    assert cause in message and "f must return" in message
     assert not Path("run/policy").exists()
 
 

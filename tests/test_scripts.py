@@ -30,7 +30,7 @@ def test_the_two_tasks_differ_in_nothing_else(stage):
     for task in "sentiment", "tldr":
         text = (ROOT / f"train_{stage}_{task}.py").read_text().split('"""\n\nimport', 1)[1]
         for name, definition in sync_scripts.definitions(text := "import" + text).items():
-            if name in {*sync_scripts.TASK_SPECIFIC, "DESCRIPTIVE_WORDS", "word_list", "coverage"}:
+            if name in {*sync_scripts.TASK_SPECIFIC, "DESCRIPTIVE_WORDS", "ARTICLE_OPENING", "word_list", "coverage"}:
                 text = text.replace(definition, "")
         rests.append([line for line in text.splitlines() if line])
     assert rests[0] == rests[1]
@@ -74,15 +74,12 @@ def test_every_flag_is_explained_and_read(path):
     text = path.read_text()
     body = ast.parse(sync_scripts.definitions(text)["Args"]).body[0].body
     for node, following in itertools.pairwise(body):
-        if isinstance(node, ast.AnnAssign):
+        if isinstance(node, ast.AnnAssign) and node.target.id != "open_settings":
             name = node.target.id
             assert isinstance(following, ast.Expr) and following.value.value, f"{name} has no help"
-            # exp_name is only recorded, for reports to group by. A format is found by its scorer's flag.
-            is_read = re.search(rf'\b(args\.|given\.|self\.|getattr\(args, "){name}\b', text)
-            in_an_extra = any(f'settings["{name}"]' in x.read_text() for x in ROOT.glob("rlhf_tools/extras/*.py"))
-            assert name in ("exp_name", "judge_format", "reward_format") or is_read or in_an_extra, (
-                f"{name} is never read"
-            )
+            is_read = re.search(rf"\b(args|first|self)\.{name}\b", text)
+            in_the_package = any(f'["{name}"]' in file.read_text() for file in ROOT.glob("rlhf_tools/*/*.py"))
+            assert is_read or in_the_package or name == "exp_name", f"{name} is never read"
 
 
 def test_a_copy_runs_under_the_launcher(tiny, tmp_path):
@@ -123,7 +120,25 @@ def test_the_method_comes_first_and_the_appendix_holds_no_algorithm():
     assert not re.search(r"args\.(cliprange|gamma|lam|vf_coef|whiten_rewards|penalty_score)\b", appendix)
 
 
+def size(node):
+    """In syntax nodes. Docstrings, types, imports and operators are free, so packing statements saves nothing."""
+    free = (ast.expr_context, ast.operator, ast.boolop, ast.unaryop, ast.cmpop, ast.Import, ast.ImportFrom)
+    is_docstring = isinstance(node, ast.Expr) and isinstance(getattr(node.value, "value", None), str)
+    if isinstance(node, free) or is_docstring:
+        return 0
+    types = [getattr(node, "annotation", None), getattr(node, "returns", None)]
+    return 1 + sum(size(child) for child in ast.iter_child_nodes(node) if child not in types)
+
+
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
 def test_a_script_is_within_its_ceiling_and_uses_all_that_it_holds(path):
-    assert len(path.read_text().splitlines()) <= (2500 if "policy" in path.name else 1850)
+    assert sum(map(size, ast.parse(path.read_text()).body)) <= (12_000 if "policy" in path.name else 9_000)
     assert sync_scripts.unused(path.read_text()) == []
+
+
+@pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)
+def test_a_script_imports_at_most_fifteen_names_of_the_package_and_the_manual_lists_them(path):
+    imports = [node for node in ast.walk(ast.parse(path.read_text())) if isinstance(node, ast.ImportFrom)]
+    names = [f"{node.module}.{x.name}" for node in imports if "rlhf_tools" in node.module for x in node.names]
+    manual = (ROOT / "docs/modify.md").read_text()
+    assert 10 < len(names) <= 15 and [name for name in names if name.removeprefix("rlhf_tools.") not in manual] == []

@@ -1,7 +1,6 @@
-"""A script alone, with only the six packages and what they install, and the rules that the extras follow."""
+"""A script alone, with only the six packages and what they install, and the rules that the package follows."""
 
 import importlib
-import json
 import pkgutil
 import re
 import shutil
@@ -14,9 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import rlhf_tools
-import train_policy_sentiment as script
 from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, metrics, start, train, write_rows
-from rlhf_tools import sweep
 
 SIX = ("torch", "transformers", "accelerate", "datasets", "tyro", "wandb")
 OPTIONS = dict(judge=f"{PLANTED}:faulty_vowels", total_episodes=32, save_interval=1, trainable_layers=2)
@@ -60,7 +57,7 @@ def test_a_copy_alone_runs_on_two_processes_tracks_and_resumes_with_or_without_t
         return finish(start(*command, ACCELERATE_USE_CPU="1", CUDA_VISIBLE_DEVICES="", **alone, **environment), code)
 
     output = launch(None, FAULT="nan", FAULT_AT="3")
-    assert output.count("Running without the speed-ups") == 1 and "update 1: " in output
+    assert output.count("Preset small") == 1 and "finite number" in output
     shutil.copytree("run", "with_package")
     assert "Resuming from" in launch(0)
     whole = train(tiny, output_dir="whole", **OPTIONS)
@@ -70,7 +67,7 @@ def test_a_copy_alone_runs_on_two_processes_tracks_and_resumes_with_or_without_t
     assert Path("run/script.py").read_text() == Path(copy).read_text()
 
 
-def test_a_run_that_had_the_package_resumes_alone_and_what_needs_an_extra_is_refused(tiny, copy, alone, monkeypatch):
+def test_a_run_that_had_the_package_resumes_alone_and_what_needs_the_package_is_refused(tiny, copy, alone, monkeypatch):
     rows = [{"query": x["query"], "chosen": "aei", "rejected": "b", "id": 7} for x in metrics(tiny, "queries.jsonl")]
     Path("queries.txt").write_text("".join(f"{row['query']}\n" for row in rows))
     options = OPTIONS | dict(labels=write_rows("labels.jsonl", rows), queries="queries.txt")
@@ -81,7 +78,7 @@ def test_a_run_that_had_the_package_resumes_alone_and_what_needs_an_extra_is_ref
     write_rows("echo.jsonl", [{"prompt": "a cat", "chosen": "a cat is", "rejected": "a cat was"}])
     write_rows("input.jsonl", [{"input": "two and two", "sample": "four", "score": 1}])
     needy = [dict(chat=True), dict(lora_rank=2), dict(compile=True), dict(labeler=f"{PLANTED}:most_vowels")]
-    needy += [dict(labels=name) for name in ("table.csv", "echo.jsonl", "input.jsonl")] + [dict(legacy_data=True)]
+    needy += [dict(labels=name) for name in ("table.csv", "echo.jsonl", "input.jsonl")]
     commands = [flags(tiny, output_dir="refused", **changes) for changes in needy] + [
         flags(tiny, resume=True, **options)
     ]
@@ -99,22 +96,10 @@ for words in {commands}:
     assert_same_run(Path("run"), train(tiny, output_dir="whole", **options), 1e-4)
 
 
-def test_every_module_imports_and_no_extra_imports_a_script():
+def test_every_module_imports_and_only_the_commands_import_a_script():
     modules = [found.name for found in pkgutil.walk_packages(rlhf_tools.__path__, "rlhf_tools.")]
-    extras = [name for name in modules if name.startswith("rlhf_tools.extras.")]
-    check = (
-        f"import sys, {', '.join(extras)}; print([x for x in sys.modules if x.startswith(('train_', 'rlhf_tools.r'))])"
-    )
-    assert finish(start("-c", check)).splitlines()[-1] == "[]" and len(extras) > 15
+    modules.remove("rlhf_tools.extras")  # it only refuses
+    helpers = [name for name in modules if not name.startswith("rlhf_tools.commands")]
+    check = f"import sys, {', '.join(helpers)}; print([x for x in sys.modules if x.startswith('train_')])"
+    assert finish(start("-c", check)).splitlines()[-1] == "[]" and len(helpers) > 15
     assert all(map(importlib.import_module, modules))
-
-
-def test_a_runs_record_and_the_sweeps_check_cover_its_extras(tiny):
-    folder = train(tiny, lora_rank=2)
-    config = json.loads((folder / "args.json").read_text())
-    entry = config["code"]["rlhf_tools.extras.adapters"]
-    assert (folder / "code/rlhf_tools.extras.adapters.py").read_bytes() == Path(entry["path"]).read_bytes()
-    assert sweep.edits(folder, Path(script.__file__)) == []
-    entry["sha256"] = "that of another version"
-    (folder / "args.json").write_text(json.dumps(config))
-    assert "adapters.py has changed" in sweep.edits(folder, Path(script.__file__))[0]

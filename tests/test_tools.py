@@ -45,7 +45,7 @@ def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path
     shutil.rmtree("source")
     files = TOOLS + [path for path in sorted(ROOT.glob("examples/*.py")) if "script.main(" in path.read_text()]
     pairs = [(path.parent, path) for path in files] + [("site", f"site/bin/{name}") for name in COMMANDS]
-    assert helps(pairs) == len(pairs) > 20 and Path("site/rlhf_tools/label_in_browser.html").exists()
+    assert helps(pairs) == len(pairs) > 20 and Path("site/rlhf_tools/features/page.html").exists()
 
 
 @pytest.mark.parametrize(

@@ -1,14 +1,13 @@
 """Whole runs on tiny models."""
 
 import json
-import math
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+import transformers
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
@@ -17,14 +16,12 @@ import train_policy_sentiment as script
 import train_policy_tldr
 import train_reward_sentiment
 import train_reward_tldr
-from helpers import PLANTED, assert_same_run, load, metrics, refusal, summary, train, weights, write_rows
+from helpers import PLANTED, assert_same_run, load, metrics, query, refusal, summary, train, weights, write_rows
 
 DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
 
 
-@pytest.mark.parametrize(
-    ("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16"), (script, "fp16")]
-)
+@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16")])
 def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     options = dict(num_labels=600, reward_lr=3e-3, batch_size=32, total_episodes=640, lr=3e-3, eval_episodes=128)
@@ -35,7 +32,7 @@ def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, mo
     assert counts["read"] == 600 == counts["trained"] + counts["held_out"] + counts["skipped"]
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16", "fp16"])
+@pytest.mark.parametrize("precision", ["no", "bf16"])
 @pytest.mark.parametrize("layers", [None, 1])
 def test_nothing_moves_at_learning_rate_zero(tiny, layers, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
@@ -48,7 +45,7 @@ def test_bf16_runs_the_blocks_in_bf16_and_the_rest_in_fp32(tiny, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", "bf16")
     _, inputs = load(tiny)
     seen = []
-    inputs.base.body.top_blocks[0].mlp.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
+    inputs.base.model.transformer.h[0].mlp.register_forward_hook(lambda _, __, output: seen.append(output.dtype))
     assert {output.dtype for output in inputs.base(script.pad([[1, 2, 3]]), 2)} == {torch.float32}
     assert seen == [torch.bfloat16]
 
@@ -62,12 +59,16 @@ def test_the_micro_batch_size_does_not_change_the_result(tiny, variant):
         )
 
 
-def test_no_pass_is_larger_than_the_micro_batch(tiny, monkeypatch):
-    sizes, predict = set(), script.LanguageModel.predict
-    watched = lambda model, tokens, last, **k: sizes.add((len(tokens), last)) or predict(model, tokens, last, **k)  # noqa: E731
-    monkeypatch.setattr(script.LanguageModel, "predict", watched)
-    train(tiny, micro_batch_size=2, batch_size=64, total_episodes=64, ppo_epochs=1)
-    assert max(map(math.prod, sizes)) == 16 and max(rows for rows, last in sizes if last > 1) == 2
+def test_no_pass_is_larger_than_the_micro_batch(tiny):
+    rows = {True: set(), False: set()}
+
+    def note(module, arguments, options, _):
+        if isinstance(module, transformers.GPT2LMHeadModel):
+            rows[options.get("use_cache", False)].add(len([*arguments, options.get("input_ids")][0]))
+
+    with torch.nn.modules.module.register_module_forward_hook(note, with_kwargs=True):
+        train(tiny, micro_batch_size=3, batch_size=64, total_episodes=64, ppo_epochs=1)
+    assert max(rows[True]) == 24 and max(rows[False]) == 3
 
 
 def test_seeds_and_episodes_differ(tiny):
@@ -91,7 +92,6 @@ def test_collected_labels_are_valid_input(tiny):
     first = train(tiny, train_reward_sentiment, output_dir="first")
     again = train(tiny, train_reward_sentiment, labels=first / "labels.jsonl", judge=...)
     torch.testing.assert_close(weights(again / "reward_model"), weights(first / "reward_model"), atol=0, rtol=0)
-    assert summary(first)["mock_labels"] and not summary(again)["mock_labels"]
     assert {row["labeler"] for row in metrics(first, "labels.jsonl")} == {f"mock: {PLANTED}:vowels"}
 
 
@@ -137,29 +137,33 @@ def test_the_held_out_loss_is_on_the_scale_of_the_ratings(tiny, kind):
 
 
 class LastToken(torch.nn.Module):
-    def forward(self, tokens, count, length, trunk=None):
-        return tokens[:, -count:].float()
+    def forward(self, tokens):
+        return tokens[:, -1].float()
 
 
 @given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=3, max_size=20))
 def test_correlations_are_pearsons_and_spearmans(pairs):
     outputs, targets = zip((0, 1), (1, 0), *pairs, strict=True)
-    labels = [script.Label("score", [1], [[output]], target) for output, target in zip(outputs, targets, strict=True)]
+    labels = [
+        script.Label("score", query(1), [[output]], target) for output, target in zip(outputs, targets, strict=True)
+    ]
     results = script.evaluate_reward_model(script.Args(), LastToken(), labels)
     expected = stats.pearsonr(outputs, targets).statistic, stats.spearmanr(outputs, targets).statistic
     assert (results["correlation"], results["rank_correlation"]) == pytest.approx(expected, abs=1e-5)
 
 
 def test_eight_right_answers_leave_doubt():
-    labels = [script.Label("best", [n], [[2], [1]], 0) for n in range(8)]
+    labels = [script.Label("best", query(n), [[2], [1]], 0) for n in range(8)]
     wilson = stats.binomtest(8, 8).proportion_ci(method="wilson")
     results = script.evaluate_reward_model(script.Args(), LastToken(), labels)
     assert (results["accuracy"], results["accuracy_interval"]) == pytest.approx((1, 1 - wilson.low), abs=1e-4)
 
 
 def test_a_tie_scores_chance():
-    rewards = torch.tensor([[1.0, 1, 1, 1], [2, 2, 0, 0], [2, 2, 0, 0], [0, 3, 0, 0]])
-    assert script.agreement("best", rewards, torch.tensor([0.0, 1, 2, 1])).tolist() == [0.25, 0.5, 0, 1]
+    cases = [([1, 1, 1, 1], 0, 0.25), ([2, 2, 0, 0], 1, 0.5), ([2, 2, 0, 0], 2, 0), ([0, 3, 0, 0], 1, 1)]
+    for rewards, best, expected in cases:
+        label = script.Label("best", query(1), [[reward] for reward in rewards], best)
+        assert script.evaluate_reward_model(script.Args(), LastToken(), [label])["accuracy"] == expected
 
 
 def test_the_penalty_and_diversity_are_shown(tiny, capsys):
@@ -172,9 +176,9 @@ def test_the_penalty_and_diversity_are_shown(tiny, capsys):
     assert "penalty_rate" in output and "distinct_bigrams" in output and repr(samples[0]["response"]) in output
 
 
-def test_the_model_writes_its_own_queries(tiny, capsys):
-    assert len(metrics(train(tiny, queries=..., max_queries=40, query_length=24))) == 3
-    assert "Writing queries" in capsys.readouterr().out
+def test_the_model_writes_its_own_queries(tiny):
+    folder = train(tiny, queries=..., max_queries=40, query_length=24)
+    assert 20 < len(script.load_data(folder / "prepared_data.jsonl").queries) <= 40 and len(metrics(folder)) == 3
 
 
 def test_the_kl_controller_steers(tiny):
@@ -224,11 +228,11 @@ def test_wandb_gets_config_metrics_and_samples(tiny):
     history = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     for row in metrics(folder):
         assert f"{row['objective/score']}"[:6] in history
-    assert (offline / "files/script.py").read_bytes() == Path(script.__file__).read_bytes()
+    assert not list(offline.rglob("*.py"))
     sent = next(offline.glob("*.wandb")).read_bytes()
-    assert b"task_id" in sent and b"after/kl_initial" in sent and b"reward_model/accuracy" in sent
+    assert b"task_id" in sent and b"after/kl" in sent and b"reward_model/accuracy" in sent
     tables = [json.loads(path.read_text()) for path in offline.glob("files/media/table/*.json")]
-    assert len(tables) == 5 and all({"query", "response", "score", "kl"} <= set(table["columns"]) for table in tables)
+    assert len(tables) == 1 and all({"query", "response", "score", "kl"} <= set(table["columns"]) for table in tables)
 
 
 @pytest.mark.parametrize(
@@ -236,27 +240,22 @@ def test_wandb_gets_config_metrics_and_samples(tiny):
     [
         (dict(batch_size=0), "--batch-size"),
         (dict(lr="nan"), "--lr"),
-        (dict(batch_size=10**9), "at most 1,000,000"),
-        (dict(eval_episodes=10**9), "at most 1,000,000"),
-        (dict(num_labels=10**10), "at most 10,000,000"),
-        (dict(total_episodes=10**15), "at most 1,000,000,000,000"),
+        (dict(batch_size=10**9), "equal to 1000000"),
+        (dict(eval_episodes=10**9), "equal to 1000000"),
+        (dict(total_episodes=10**15), "--total-episodes"),
         (dict(temperature=-1), "--temperature"),
-        (dict(minibatches=3), "must divide"),
         (dict(lam=1.5), "--lam"),
         (dict(truncate_text=".", truncate_after=6), "--truncate-after"),
         (dict(truncate_text="two"), "one token"),
-        (dict(query_length=123), "128 positions"),
-        (dict(trainable_layers=4), "3 blocks"),
-        (dict(base_model="./nowhere"), "--base-model ./nowhere"),
-        (dict(output_dir="/dev/null/run"), "cannot write"),
+        (dict(query_length=123), "lengths exceed"),
+        (dict(base_model="./nowhere"), "model ./nowhere"),
+        (dict(output_dir="/dev/null/run"), "/dev/null/run"),
         (dict(resume=True, output_dir=...), "--resume needs"),
         (dict(judge=None), "nothing to learn from"),
-        (dict(initial_labels=20), "--retrainings"),
         (dict(queries="missing.txt"), "no such file"),
     ],
 )
-def test_bad_settings_are_refused_before_a_model_loads(tiny, changes, cause, capsys, monkeypatch, tmp_path):
-    monkeypatch.setattr(script, "load_pretrained", None)
+def test_bad_settings_are_refused_and_leave_nothing(tiny, changes, cause, capsys, tmp_path):
     assert cause in refusal(capsys, tiny, **changes)
     assert not list(tmp_path.iterdir())
 

@@ -16,6 +16,7 @@ import train_policy_tldr
 from rlhf_tools.errors import UserError
 from rlhf_tools.files import Row, read_json, read_log
 from rlhf_tools.runs.checkpoints import newest_whole
+from rlhf_tools.runs.migration.migrate import labels_with_sides
 from rlhf_tools.runs.migration.old_checkpoints import upgraded_state
 from rlhf_tools.runs.migration.old_data import rebuilt_inputs
 from rlhf_tools.runs.migration.old_records import upgraded_record
@@ -92,8 +93,9 @@ class LoadedRun:
         if self.inputs.labels:
             return self.inputs.labels
         rows = read_log(self.folder / "labels.jsonl")
-        held_out = {query.text for query in self.held_out}
-        sides = [row["split"] != "train" if "split" in row else row["query"] in held_out for row in rows]
+        if self.record["format_version"] == 1:
+            rows = labels_with_sides(rows, self.inputs)
+        sides = map(self.script.is_named_held_out, rows)
         with contextlib.redirect_stdout(io.StringIO()):
             labels = self.script.parse_labels(self.settings, self.codec, rows, sides)
             return self.script.sorted_labels(self.settings, labels, len(rows))
@@ -108,6 +110,12 @@ class LoadedRun:
     @property
     def policy_stage(self) -> Row:
         return self.state.get("stages", {}).get("ppo", {"step": 0, "weights": {}})
+
+    @property
+    def reward_results(self) -> Row:
+        """The counts of `labels`, and the held-out figures of the last `reward_model` that was trained."""
+        rounds = [self.summary] if self.summary else self.state.get("rounds", [])
+        return next((each for each in reversed(rounds) if "reward_model" in each), {})
 
     def language_model(self, name: str) -> Any:
         return self.script.load_language_model(replace(self.settings, lora_rank=None, trainable_layers=None), name)

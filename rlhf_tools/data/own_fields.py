@@ -93,7 +93,7 @@ def as_text(value: Any, chat: bool) -> Any:
             raise UserError(TOOLS)
         if not all(isinstance(message.get(name), str) for message in value for name in ("role", "content")):
             raise OtherLayout("each message needs a role, and a text as its content.")
-    elif not isinstance(value, list) or set(map(type, value)) != {int}:
+    elif not isinstance(value, list) or set(map(type, value)) != {int} or min(value) < 0:
         raise OtherLayout(f"{str(value)[:60]!r} is neither text nor a list of GPT-2 token ids.")
     return value
 

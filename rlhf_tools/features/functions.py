@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+import functools
 import inspect
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -38,18 +39,21 @@ def columns_for(function: Callable[..., Any], records: Sequence[Any], given: Ite
     return {name: [copy.deepcopy(row.get(field_name(name))) for row in rows] for name in names.difference(given)}
 
 
-def call(function: Callable[..., Any], queries: list[str], responses: list[str], records: Sequence[Any]) -> Any:
+def bound(function: Any, queries: list[str], responses: list[str], records: Sequence[Any]) -> Callable[[], Any]:
     """The first two parameters get the queries and the responses, unless their names say otherwise, as TRL's do."""
     names = list(inspect.signature(function).parameters)
     if "completions" in names or names[:1] == ["responses"]:
         named = dict(prompts=queries, queries=queries, completions=responses, responses=responses)
         wanted = {*names, "prompts"} if takes_any_keyword(function) else set(names)
         named = {name: texts for name, texts in named.items() if name in wanted}
-        result = function(**named, **columns_for(function, records, named))
-    else:
-        with at(f"{name_of(function)} must take the queries and the responses", TypeError):
-            inspect.signature(function).bind_partial(queries, responses)
-        result = function(queries, responses, **columns_for(function, records, names[:2]))
+        return functools.partial(function, **named, **columns_for(function, records, named))
+    with at(f"{name_of(function)} must take the queries and the responses", TypeError):
+        inspect.signature(function).bind_partial(queries, responses)
+    return functools.partial(function, queries, responses, **columns_for(function, records, names[:2]))
+
+
+def call(function: Callable[..., Any], queries: list[str], responses: list[str], records: Sequence[Any]) -> Any:
+    result = bound(function, queries, responses, records)()
     if inspect.iscoroutine(result):
         with ThreadPoolExecutor() as pool:  # a notebook's own thread runs a loop already
             return pool.submit(asyncio.run, result).result()

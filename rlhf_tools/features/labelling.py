@@ -35,12 +35,17 @@ def run_info(folder: Path, waiting: Sequence[Any]) -> Row:
     return {
         "settings": settings,
         "saved": len(saved),
-        "usable": sum(row["best"] is not None for row in saved),
         "round": len(earlier) + 1,
         "rounds": len(ends),
         "round_size": len(saved) + len(waiting) - max(earlier, default=0),
         "cut": [query.is_cut for query in waiting],
     }
+
+
+def reopen_page(folder: Path) -> None:
+    """A resumed run may train for long before it asks again. Until then, an open tab should say so."""
+    if (folder / ".label_page.json").exists():
+        page.show([], [], run_info(folder, []))
 
 
 def keep_answers(answers: Iterable[Any], questions: list[Row], path: Path, name: str) -> None:

@@ -15,6 +15,7 @@ import torch
 import transformers
 
 from rlhf_tools.errors import UserError, printable
+from rlhf_tools.features.labelling import reopen_page
 from rlhf_tools.files import Row, read_json, read_log, write_json, write_whole
 from rlhf_tools.runs import plots
 from rlhf_tools.runs.findings import findings_of
@@ -120,11 +121,14 @@ def send_results(folder: Path, wandb_run: Any) -> None:
         wandb_run.log({"samples": wandb.Table(columns, [list(map(row.get, columns)) for row in samples])})
 
 
-def show_results(summary: Row) -> None:
+def show_results(folder: Path) -> None:
+    summary = read_json(folder / "summary.json")
     if "after" in summary:
         print("\nHeld out                   before    after")
         for name, before in summary["before"].items():
             print(f"{printable(name):24}{before:z9.2f}{summary['after'].get(name, math.nan):z9.2f}")
+    for finding in findings_of(folder):
+        print(f"Finding: {finding}")
 
 
 @contextmanager
@@ -136,6 +140,7 @@ def recorded(folder: Path, inputs: Any, script: str, algorithm: Callable[..., An
     for partial in list(folder.glob("**/.partial*/")):  # left by a kill
         shutil.rmtree(partial, ignore_errors=True)
     record = keep_record(folder, inputs, script, algorithm)
+    reopen_page(folder)
     if wandb_run:
         shared = {name: record[name] for name in ("task_id", "num_processes", "git_commit", "versions", "scorers")}
         wandb_run.config.update(shared, allow_val_change=True)
@@ -143,10 +148,9 @@ def recorded(folder: Path, inputs: Any, script: str, algorithm: Callable[..., An
             wandb_run.log_code(str(folder))
     try:
         yield
-        show_results(read_json(folder / "summary.json"))
         plots.plot_curves(folder)
-        for finding in findings_of(folder):
-            print(f"Finding: {finding}")
+        with suppress(BrokenPipeError):
+            show_results(folder)
     finally:
         with suppress(Exception):  # without wandb, or if it fails, the files still have everything
             is_finished = (folder / "summary.json").exists()

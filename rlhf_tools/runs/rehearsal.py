@@ -13,8 +13,9 @@ import transformers
 from huggingface_hub import constants
 
 from rlhf_tools.errors import UserError, at
-from rlhf_tools.features.functions import AnyFunction, columns_for
+from rlhf_tools.features.functions import AnyFunction, bound, columns_for
 from rlhf_tools.features.loading import load
+from rlhf_tools.runs.label_statistics import contradictions
 from rlhf_tools.speed.memory import rows_that_fit
 from rlhf_tools.speed.process import return_freed_memory
 
@@ -45,20 +46,10 @@ def try_scorer(scorer: Any, queries: Sequence[Any]) -> None:
     """On texts that stand for responses. A module has been tried when it was loaded."""
     texts = [query.text for query in queries]
     if isinstance(scorer, AnyFunction):
-        scorer(texts, [" a response"] * len(texts), queries)
+        bound(scorer.function, texts, texts, queries)  # without a call, which may cost money or change its state
     elif hasattr(scorer, "parts"):
         with at("a classifier cannot score a text", Exception):
             scorer(texts, [" a response"] * len(texts), queries)
-
-
-def contradictions(labels: Sequence[Any]) -> int:
-    """How many comparisons have a twin, with the same query and responses, that prefers another response."""
-    winners = defaultdict(list)
-    for label in labels:
-        if label.kind == "best":
-            responses = list(map(tuple, label.responses))
-            winners[label.query.text, frozenset(responses)].append(responses[int(label.target)])
-    return sum(len(chosen) for chosen in winners.values() if len(set(chosen)) > 1)
 
 
 def check_labels(labels: Sequence[Any]) -> None:
@@ -85,6 +76,9 @@ def show_examples(inputs: Any) -> None:
                 texts = [codec.decode([*label.query.tokens, *response]) for response in label.responses]
                 print(f"Label, {side}: {texts}, {label.kind} {label.target:g}")
     for scorer in scorers_of(inputs):
+        if isinstance(scorer, AnyFunction):
+            score = scorer([inputs.queries[0].text], [" a response"], inputs.queries[:1]).item()
+            print(f"A function gives the first query with ' a response' the score {score:g}.")
         if hasattr(scorer, "encode"):
             print(f"A classifier reads {scorer.tokenizer.decode(scorer.encode(inputs.queries[0], ' response'))!r}.")
 
@@ -102,6 +96,10 @@ def check_data(inputs: Any) -> None:
         if not inputs.labels.trained:
             raise UserError("no label is left to train on: each is held out or undecided, or has equal responses.")
         check_labels(inputs.labels.trained + inputs.labels.held_out)
+    rows = [tokens for label in inputs.data.labels for tokens in (label.query.tokens, *label.responses)]
+    highest = max(max(tokens, default=0) for tokens in rows + [query.tokens for query in queries])
+    if highest >= len(inputs.base.model.get_input_embeddings().weight):
+        raise UserError(f"the data has the token id {highest}, which the model lacks. Ids must be GPT-2's; or give text.")
     cut = [query for query in queries if query.is_cut]
     if any(len(query.tokens) == MOST_TOKENS for query in cut):
         raise UserError(f"a query has over {MOST_TOKENS} tokens. Say how many to keep, with another --query-length.")

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from transformers.activations import NewGELUActivation
 from transformers.pytorch_utils import Conv1D
 
+LEAST_FOR_ONEDNN = 2**22  # multiplications; it takes a quarter of a millisecond to set up each new shape
+
 
 @functools.cache
 def prefers_onednn() -> bool:
@@ -19,7 +21,8 @@ def prefers_onednn() -> bool:
 
 def cpu_matmul(left: Tensor, right: Tensor) -> Tensor:
     needs_derivative = torch.is_grad_enabled() and (left.requires_grad or right.requires_grad)
-    if prefers_onednn() and left.dtype == torch.float32 and left.numel() and not needs_derivative:
+    is_large = left.numel() * right.shape[1] >= LEAST_FOR_ONEDNN
+    if is_large and prefers_onednn() and left.dtype == torch.float32 and not needs_derivative:
         # The operator that torch.compile uses. The public one copies the weight in every call.
         return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
     return left @ right

@@ -23,6 +23,7 @@ from rlhf_tools.speed.launcher import check_launcher, default_threads
 from rlhf_tools.speed.trunks import TRUNKS
 
 TUNING = {
+    "DISABLE_SAFETENSORS_CONVERSION": "true",  # a script sets it; naming it here has it put back
     "THP_MEM_ALLOC_ENABLE": "1",  # huge pages make allocating a large CPU tensor 6 times faster
     "ONEDNN_PRIMITIVE_CACHE_CAPACITY": "16",  # oneDNN would keep kernels for 1,024 shapes
     "LRU_CACHE_CAPACITY": "16",
@@ -108,6 +109,8 @@ def tuned(words: list[str], forget_accelerator: Callable[[], None]) -> Iterator[
     words[:] = as_switches(words)
     with refusing(), ExitStack() as undo:
         check_launcher()
+        if "--resume" in words and not any(re.match("--output.dir", word) for word in words):
+            raise UserError("--resume needs the run's folder, as --output-dir.")
         if "--track" in words:
             check_wandb_login()
         undo.enter_context(patch_environment(**{name: os.environ.get(name, value) for name, value in TUNING.items()}))

@@ -158,5 +158,3 @@ def note_what_is_read(model: Any, _: Any, options: Row) -> None:
     shortcuts = model.base_model.forward
     if isinstance(shortcuts, Shortcuts) and isinstance(options.get("logits_to_keep"), int):
         shortcuts.last = options["logits_to_keep"]
-
-

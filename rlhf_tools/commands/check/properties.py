@@ -106,7 +106,9 @@ def learns(copy: Copy) -> str | None:
     if not accuracy > 0.4:
         return f"the reward model picks the best of four samples in {accuracy:.0%} of the held-out labels"
     if "after" in summary and not summary["after"]["judge"] > summary["before"]["judge"] + 0.4:
-        return f"a response has {summary['before']['judge']:.2f} vowels before, and {summary['after']['judge']:.2f} after"
+        return (
+            f"a response has {summary['before']['judge']:.2f} vowels before, and {summary['after']['judge']:.2f} after"
+        )
     return None
 
 

@@ -1,0 +1,1 @@
+"""rlhf-inspect: one page about a run."""
