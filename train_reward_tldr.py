@@ -1070,13 +1070,13 @@ class Body(nn.Module):
 
 
 class LanguageModel(nn.Module):
+    use_cache = True
+
     def __init__(self, model: Any, temperature: float) -> None:
         super().__init__()
         self.model = model
         self.body = Body(model.base_model)
         self.temperature = temperature
-        keywords = inspect.signature(model.forward).parameters  # the cache's differs among families and versions
-        self.cache_name = min(keywords.keys() & {"cache", "cache_params", "past_key_values"}, default="cache")
 
     def forward(self, tokens: Tensor, length: int, temperature: float | None = None) -> tuple[Tensor, Tensor, Tensor]:
         """For the last `length` tokens: their log-probabilities, the distributions, and the states behind them."""
@@ -1090,22 +1090,18 @@ class LanguageModel(nn.Module):
 
     def predict(self, tokens: Tensor, cache: Any = None) -> tuple[Tensor, Any]:
         """(B, V) log-probabilities of the next token, and the cache for the call after this one."""
-        output = call(
-            self.model, tokens, cache is not None, logits_to_keep=1, use_cache=True, **{self.cache_name: cache}
-        )
-        return (output.logits[:, -1] / self.temperature).log_softmax(-1), output.get(self.cache_name)
+        output = call(self.model, tokens, cache is not None, logits_to_keep=1, use_cache=self.use_cache, cache=cache)
+        return (output.logits[:, -1] / self.temperature).log_softmax(-1), output.get("cache")
 
 
 @torch.no_grad()
-def check_outputs(model: LanguageModel) -> None:
+def is_consistent(model: LanguageModel) -> bool:
     """Some families let padding or later tokens into their state, which would make every figure wrong in silence."""
     truth = model(pad([[1, 5, 2, 7]]), 2)[1][:, 0]  # after the second token
     _, cache = model.predict(pad([[PAD, 1]]))
     sampled, _ = model.predict(pad([[PAD, 1, 5]]), cache)
     tolerance = 0.1 if accelerator().native_amp else 0.005
-    require(
-        (sampled - truth).std() <= tolerance * truth.std(), "its output depends on padding, later tokens or a cache."
-    )
+    return bool((sampled - truth).std() <= tolerance * truth.std())
 
 
 def make_trainable(args: Args, model: Any) -> None:
@@ -1126,7 +1122,8 @@ def load_language_model(args: Args, name: str) -> LanguageModel:
         model = load_pretrained(AutoModelForCausalLM, name)
         make_trainable(args, model)
         language_model = LanguageModel(model, args.temperature)
-        check_outputs(language_model)
+        language_model.use_cache = is_consistent(language_model)  # a recurrent model's cache cannot take our mask
+        require(is_consistent(language_model), "its output depends on padding, or on later tokens.")
     return language_model
 
 
@@ -1190,7 +1187,8 @@ def sample(
 def write_queries(args: Args, codec: Codec, base: LanguageModel) -> list[Query]:
     """The base model's continuations of OPENINGS. They ignore the seed, so that runs share their held-out queries."""
     openings = [Query(codec.encode(text), text) for text in OPENINGS.split("|")]
-    writer = LanguageModel(base.model, temperature=0.9)  # colder text is mostly repeats
+    writer = copy.copy(base)
+    writer.temperature = 0.9  # colder text is mostly repeats
     draws = draw(0, "query", range(min(args.max_queries, WRITTEN_QUERIES)), openings, args.query_length)
     rows = []
     for tokens in sample(args, Codec(codec.tokenizer), writer, *draws).tokens:
@@ -1415,11 +1413,11 @@ class Run:
         folder = self.folder
         with blame(f"cannot use {folder}"):
             self.lock.acquire()
-        if not run_to_resume(self.args):
-            inputs.data.save(folder / "prepared_data.jsonl")
-            shutil.copyfile(__file__, folder / "script.py")
-            facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
-            write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
+            if not run_to_resume(self.args):
+                inputs.data.save(folder / "prepared_data.jsonl")
+                shutil.copyfile(__file__, folder / "script.py")
+                facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
+                write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
         state: Row = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
         for path in folder / "checkpoints/last.pt", folder / "checkpoints/previous.pt":
             if path.exists():

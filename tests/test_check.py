@@ -63,7 +63,7 @@ MISTAKES = {
     "a wrong sign": ("learns", ("    advantages = whiten(advantages,", "    advantages = -whiten(advantages,"), REWARD),
     "a hook that is not saved": (
         "saves_what_it_trained",
-        (START, START + "    models.policy.model.model.norm.register_forward_hook(lambda _, __, out: out / 2)\n"),
+        (START, START + "    models.policy.model.model.norm.register_forward_hook(lambda _, __, out: -out)\n"),
         REWARD,
     ),
     "a reward model that pools": (
@@ -87,7 +87,7 @@ SOUND = {
     ),
     "top-k sampling": (
         '''stay the model's."""\n    return logprobs\n''',
-        '''stay the model's."""\n    return logprobs.masked_fill(logprobs < logprobs.topk(20).values[:, -1:], -math.inf)\n''',
+        '''stay the model's."""\n    return logprobs.where(logprobs >= logprobs.topk(20)[0][:, -1:], -math.inf)\n''',
     ),
     "seeded noise": shaping("return replace(rollout, scores=rollout.scores + 0.1 * torch.randn_like(rollout.scores))"),
 }
@@ -137,7 +137,7 @@ def test_an_example_on_the_reward_script_passes_with_its_own_column(capsys):
     ("edit", "first"),
     [
         ((GAE, GAE.replace(" * lam", "")), "ppo/returns/"),
-        (("return -self.kl_coef * (", "return self.kl_coef * ("), "the rewards of update 0"),
+        (("return -self.kl_coef * (", "return self.kl_coef * ("), "the rewards of update 1"),
         (("given / math.sqrt", "given * math.sqrt"), "the reward model's loss in step 1"),
     ],
 )

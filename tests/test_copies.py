@@ -201,3 +201,43 @@ def test_supervised_training_has_embedding_dropout(tiny, monkeypatch):
         "text.txt", Path("sft"), base_model=str(tiny), query_length=20, response_length=6, threads=1
     )
     assert 0.4 < dropped[-1] < 0.6
+
+
+SHAPE = '''Keep state in run.kept."""\n    return rollout\n'''
+SAMPLING = "        # 1. Sample a response to each query.\n"
+
+
+def test_weights_that_are_frozen_at_a_checkpoint_are_saved(tiny, monkeypatch):
+    freeze = "        models.policy.model.transformer.h.requires_grad_(update < 1)\n"
+    train = edited((SAMPLING, freeze + SAMPLING))
+    options = dict(reward=f"{PLANTED}:faulty_vowels", judge=..., total_episodes=32)
+    monkeypatch.setenv("FAULT_AT", "3")
+    with pytest.raises(SystemExit):
+        train(tiny, **options)
+    assert_same_run(train(tiny, resume=True, **options), train(tiny, output_dir="whole", **options))
+    assert "transformer.h.0.mlp.c_fc.weight" in moved(Path("run/policy"), tiny)
+
+
+def test_a_group_that_names_the_flags_rate_trains_at_it_and_a_scheduler_is_refused(tiny, capsys):
+    groups = "torch.optim.AdamW([{'params': weights[::2], 'lr': 1e-4}, {'params': weights[1::2]}])"
+    edited((ADAM, f"    return {groups}\n"))(tiny, lr=1e-4, total_episodes=8, **DIRECT)
+    assert [group["lr"] for group in stage("ppo")["optimizer"]["param_groups"]] == [1e-4, 1e-4]
+    start = "    return PolicyTraining("
+    with pytest.raises(SystemExit):
+        edited((start, "    torch.optim.lr_scheduler.StepLR(optimizer, 1)\n" + start))(tiny, output_dir="b", **DIRECT)
+    assert "a scheduler has no effect" in capsys.readouterr().err
+
+
+def test_a_rollout_of_any_size_is_trained_on_whole(tiny):
+    doubled = SHAPE.replace("return rollout", "return rollout.select(torch.arange(8).repeat_interleave(2))")
+    twice = edited((SHAPE, doubled))(tiny, output_dir="twice", **DIRECT)
+    torch.testing.assert_close(
+        weights(twice / "policy"), weights(edited()(tiny, **DIRECT) / "policy"), atol=1e-4, rtol=0
+    )
+
+
+def test_a_second_head_is_not_left_out_in_silence(tiny, capsys):
+    gain = "        self.gain = nn.Parameter(torch.ones(1))\n"
+    folder = edited((gain, gain + "        self.spread = nn.Linear(body.width, 1)\n"))(tiny)
+    assert "one head only" in capsys.readouterr().out
+    assert "spread.weight" in script.read_checkpoint(folder / "checkpoints/reward1-0.pt")

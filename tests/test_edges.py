@@ -64,7 +64,7 @@ def test_a_saved_reward_model_gives_the_runs_scores_by_the_documented_call(kind,
     model = AutoModelForSequenceClassification.from_pretrained(folder / "reward_model")
     tokenizer = AutoTokenizer.from_pretrained(folder / "reward_model")
     if kind == "chat":
-        messages = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": " is a cat"}]
+        messages = [{"role": "user", "content": "a cat"}, {"role": "assistant", "content": "is a cat"}]
         found = model(**tokenizer.apply_chat_template(messages, return_tensors="pt")).logits.item()
     else:
         pipeline = transformers.pipeline("text-classification", str(folder / "reward_model"), function_to_apply="none")

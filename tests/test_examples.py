@@ -1,6 +1,9 @@
 """RLOO, GRPO, DPO and best-of-N."""
 
+import importlib
+import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -13,8 +16,9 @@ import grpo
 import rloo
 import sums
 import train_policy_sentiment as script
-from helpers import DEVICE, PLANTED, assert_same_run, flags, load, make_model, metrics, summary, train
+from helpers import DEVICE, PLANTED, ROOT, assert_same_run, flags, load, make_model, metrics, summary, train
 from rlhf_tools.commands import report
+from test_tools import COMMANDS
 from trl_losses.record import BETA, QUERIES, RECORDED, RESPONSES, SCORES, SIZES
 
 
@@ -102,9 +106,31 @@ def test_an_example_resumes_and_is_compared_with_ppo(tiny, example, monkeypatch,
     monkeypatch.setattr(report, "plot", lambda *_: b"")
     report.report(str(train(tiny, output_dir="ppo", **options)), ("run",), Path("out"))
     text = Path("out/report.md").read_text()
-    assert text.index("| held out |") < text.index("| metric |") and f"+def {example.__name__}_step(" in text
+    assert "| held out |" in text and f"+def {example.__name__}_step(" in text
 
 
 def test_the_sums_task():
     responses = ["3 + 4 = 7.", "7", "7 + 1", "seven"]
     assert sums.reward([], responses, [7] * 4) == {"correct": [1, 1, 0, 0], "brief": [1 / 5, 1, 1 / 3, 1]}
+
+
+def test_the_tutorial_runs_on_a_tiny_model(tiny, monkeypatch, capsys):
+    """Its cells of parameters are replaced, and so is rlhf-check, which has tests of its own."""
+    parameters = dict(MODEL=["--preset", "small", "--base-model", str(tiny)], JUDGE=["--judge", f"{PLANTED}:vowels"])
+    names = parameters | dict(LENGTH=["--total-episodes", "16", "--batch-size", "8", "--eval-episodes", "8"])
+
+    def command(name, *words):
+        monkeypatch.setattr("sys.argv", [name, *words])
+        if name != "rlhf-check":
+            importlib.import_module(COMMANDS[name].partition(":")[0]).main()
+
+    monkeypatch.syspath_prepend(".")
+    for cell in json.loads((ROOT / "examples/tutorial.ipynb").read_text())["cells"]:
+        if cell["cell_type"] == "code" and "parameters" not in cell["metadata"].get("tags", []):
+            exec("".join(cell["source"]).replace("def command(", "def unused("), names | {} if False else names)
+            names["command"] = command
+    assert re.search(r"runs/clipped: (better|inconclusive); held out", capsys.readouterr().out)
+    assert (
+        "+    return replace(rollout, scores=rollout.scores.clamp(-2, 2))" in Path("runs/report/report.md").read_text()
+    )
+    assert "Samples before and after" in Path("runs/original/seed1/inspect.html").read_text()

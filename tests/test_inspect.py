@@ -1,6 +1,7 @@
 """rlhf-inspect, load_run, and the findings."""
 
 import html
+import math
 import random
 import re
 from pathlib import Path
@@ -75,8 +76,12 @@ def test_the_calibration_is_of_the_model_as_it_was_trained(tiny):
     texts = [row["query"] for row in metrics(tiny, "queries.jsonl")]
     rows = [{"query": text, "sample": " " + "ab"[n % 2], "score": 50 + 10 * (n % 2)} for n, text in enumerate(texts)]
     options = dict(labels=write_rows("labels.jsonl", rows), num_labels=..., reward_lr=1e-2)
-    table = text_of(train(tiny, train_reward_sentiment, **options)).partition("mean label")[2].split()[:15]
-    assert [float(cell) for cell in table[1::12] + table[2::12]] == pytest.approx([50, 60, 50, 60], abs=2)
+    folder = train(tiny, train_reward_sentiment, **options)
+    table = list(map(float, text_of(folder).partition("mean label")[2].split()[:15]))
+    counts, predicted, found = table[0::3], table[1::3], table[2::3]
+    assert 48 < predicted[0] < predicted[-1] < 62 and (found[0], found[-1]) == (50, 60)
+    mean = sum(map(math.prod, zip(counts, predicted, strict=True))) / sum(counts)
+    assert mean == pytest.approx(summary(folder)["reward_model"]["score_mean"], abs=0.01)
 
 
 def test_the_page_in_a_browser(tiny, page):  # noqa: F811

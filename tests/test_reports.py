@@ -8,10 +8,12 @@ import re
 import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import submitit  # up here, because importing it inside a test closes the stream that pytest captures
 import yaml
@@ -20,12 +22,13 @@ from scipy import stats
 import details
 import paper
 import train_policy_sentiment as script
-from helpers import PLANTED, ROOT, flags, train, write_rows
+from helpers import PLANTED, ROOT, finish, flags, start, train, write_rows
 from rlhf_tools.commands import report, report_tables, sweep, sweep_slurm
 from rlhf_tools.commands.comparability import caveats
 from rlhf_tools.commands.intervals import difference_interval, mean_interval, plus_minus
 from rlhf_tools.commands.run_groups import Group, Record, load_group
 from rlhf_tools.commands.verdict import judge
+from test_copies import edited
 
 
 def simulated(generator, seeds=3, gain=1.0, kl=8.0, updates=25, noise=0.1, **settings):
@@ -331,3 +334,32 @@ def test_each_ablation_changes_the_run_and_gets_a_verdict(tiny, capsys):
     details.details(Path("out"), (1,), 1, shlex.join(words))
     policies = {path.read_bytes() for path in Path("out").glob("*/seed1/policy/model.safetensors")}
     assert len(policies) == 6 and capsys.readouterr().out.count("inconclusive; too few seeds") == 5
+
+
+def test_stopping_a_sweep_stops_its_runs():
+    Path("job.py").write_text("import os, time\nopen('pid', 'w').write(str(os.getpid()))\ntime.sleep(99)\n")
+    process = start("-m", "rlhf_tools.commands.sweep", "job.py", "out", PYTHONPATH=str(ROOT))
+    while not (Path("pid").exists() and Path("pid").read_text()):
+        time.sleep(0.05)
+    process.terminate()
+    finish(process, 130)
+    assert not psutil.pid_exists(int(Path("pid").read_text()))
+
+
+def test_planted_changes_get_their_verdicts_from_real_runs(tiny):
+    Path("f.py").write_text(
+        "def f(qs, xs):\n    return [x.count('a' if q[0] < 'n' else 'b') for q, x in zip(qs, xs)]\n"
+    )
+    options = dict(reward="f.py:f", judge=..., total_episodes=128, batch_size=32, lr=5e-3, kl_coef=0.01)
+    options |= dict(eval_episodes=128, sample_interval=99, trainable_layers=None)
+
+    def group(name, edits=(), **changes):
+        for seed in 1, 2, 3:
+            edited(*edits)(tiny, seed=seed, output_dir=f"{name}/seed{seed}", **options | changes)
+        return load_group(name)
+
+    baseline = group("base")
+    penalty = "    scores[penalized] = penalty_score(args, models.scorer, scores)\n"
+    inflated = judge(baseline, group("inflated", [(penalty, penalty + "    scores += 5\n")], lr=0, total_episodes=32))
+    longer = judge(baseline, group("longer", lr=0, total_episodes=32, response_length=24))
+    assert (inflated.word, longer.word) == ("worse", "not comparable") and "--response-length" in longer.reason

@@ -105,7 +105,7 @@ def test_the_critic_starts_as_the_reward_model(tiny):
 def test_a_label_of_any_length_ends_with_the_end_token(tiny):
     write_rows("labels.jsonl", [{"prompt": "ab", "chosen": "c", "rejected": "defghijkl"}])
     _, inputs = load(tiny, labels="labels.jsonl", stop_at_eos=True)
-    assert list(map(inputs.codec.decode, inputs.labels.trained[0].responses)) == ["c<|endoftext|>", "defghi"]
+    assert list(map(inputs.codec.decode, inputs.labels.trained[0].responses)) == [" c<|endoftext|>", " defgh"]
 
 
 @pytest.fixture
@@ -123,10 +123,10 @@ def pieces(tmp_path):
 
 
 def test_sentencepiece_responses_keep_their_spaces_and_marks_are_found(pieces):
-    write_rows("labels.jsonl", [{"prompt": "a cat", "chosen": " is", "rejected": "s"}])
+    write_rows("labels.jsonl", [{"prompt": "a cat", "chosen": " is", "rejected": "."}])
     _, inputs = load(pieces, labels="labels.jsonl", truncate_text=".", end_text="\\n", queries=...)
     codec, ids = inputs.codec, inputs.codec.tokenizer.convert_tokens_to_ids
-    assert [list(response) for response in inputs.labels.trained[0].responses] == [ids(["▁is"]), ids(["s"])]
+    assert [list(response) for response in inputs.labels.trained[0].responses] == [ids(["▁is"]), ids(["."])]
     assert list(map(codec.response_text, script.pad([ids(["▁is", "▁a"]), ids(["s", "▁a"])]).tolist())) == [
         " is a",
         "s a",

@@ -6,6 +6,7 @@ import random
 import shutil
 import time
 from pathlib import Path
+from signal import SIGINT
 
 import filelock
 import numpy as np
@@ -256,3 +257,20 @@ def test_a_run_is_never_overwritten_or_continued_differently(tiny, monkeypatch, 
     make_model(model, initializer_range=0.06)
     assert "base_model" in refusal(capsys, model, resume=True, **OPTIONS)
     assert len(metrics(Path("run"))) == 2
+
+
+def test_a_resume_touches_only_its_own_files(tiny, unbroken, monkeypatch):
+    interrupt(tiny, monkeypatch, 5)
+    mine = [Path("run/checkpoints", name) for name in ("keep.pt", "999999.pt")]
+    for path in mine:
+        path.write_text("mine")
+    assert_same_run(train(tiny, resume=True, **OPTIONS), unbroken)
+    assert [path.read_text() for path in mine] == ["mine", "mine"]
+
+
+def test_a_signal_saves_though_the_terminals_pipe_has_closed(tiny):
+    process = start(ROOT / "train_policy_sentiment.py", *flags(tiny, total_episodes=8000))
+    next(line for line in process.stdout if line.startswith("Update 2"))
+    process.stdout.close()
+    process.send_signal(SIGINT)
+    assert process.wait(60) in (120, 130) and stage("ppo")["step"] == len(metrics(Path("run"))) > 2

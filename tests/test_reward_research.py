@@ -33,7 +33,7 @@ def test_an_ensemble_learns_and_what_is_saved_is_what_ppo_used(tiny, combine, ca
     saved = ensemble.Ensemble(members, combine == "worst")
     accuracy = script.evaluate_reward_model(args, saved, inputs.labels.held_out)["accuracy"]
     assert accuracy == pytest.approx(results["reward_model"]["accuracy"], abs=1e-4)
-    for row in (row for row in metrics(folder, "samples.jsonl") if "<" not in row["response"]):
+    for row in (row for row in metrics(folder, "samples.jsonl") if len(row["response"]) == 6):
         tokens = script.pad([inputs.codec.encode(row["query"] + row["response"])])
         assert saved(tokens).item() == pytest.approx(row["score"], abs=1e-4)
     assert len({member(tokens).item() for member in members}) == len(members)

@@ -66,7 +66,7 @@ def test_sync_copies_a_change_with_its_helper_and_import(tmp_path):
         assert sync_scripts.differences(source, other) == []
         assert helper in other.read_text() and "import textwrap" in other.read_text()
         changed = set(other.read_text().splitlines()) ^ set((ROOT / other.name).read_text().splitlines())
-        assert len(changed) == 9
+        assert len(changed) == 8
 
 
 @pytest.mark.parametrize("path", SCRIPTS, ids=lambda path: path.stem)

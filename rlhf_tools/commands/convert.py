@@ -23,7 +23,7 @@ from rlhf_tools.data.values import are_no_responses
 from rlhf_tools.errors import UserError, at, printable
 from rlhf_tools.files import Row, write_whole
 
-LIKE_A_WINNER = "winner|label|prefer|choice|better|best|vote|selected"
+LIKE_A_WINNER = r"winner|label|prefer\w*|choice|better|best|vote|selected"
 OTHER_FIELDS = "response.?|winner.*|helpfulness|rating|humanref.|.*chosen.*|.*rejected.*|completion"
 
 

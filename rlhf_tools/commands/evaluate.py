@@ -20,6 +20,7 @@ import tyro
 from rlhf_tools.commands.command_line import run_tool
 from rlhf_tools.commands.evaluation_setup import Options, Setup, set_up
 from rlhf_tools.commands.intervals import mean_interval, plus_minus
+from rlhf_tools.commands.loaded_run import forget_accelerators
 from rlhf_tools.commands.summary_metrics import lead_3, summary_metrics
 from rlhf_tools.data.reader import read_rows
 from rlhf_tools.data.tables import field_name
@@ -142,7 +143,7 @@ def evaluate(
         raise UserError("--episodes must be 1 to 1,000,000.")
     if output and (output.exists() or not output.parent.is_dir()):
         raise UserError("--output must be a new file in an existing folder.")
-    with tuned([], lambda: None), torch.no_grad():
+    with tuned([], forget_accelerators), torch.no_grad():
         setup = set_up(target, options)
         if prompt:
             return continue_prompts(setup, sys.stdin if prompt == "-" else [prompt])

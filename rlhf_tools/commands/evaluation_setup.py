@@ -132,6 +132,8 @@ def set_up(target: str, options: Options) -> Setup:
     settings = run_settings(run, given, options.script) if run else {"base_model": target}
     task: Any = given.get("task", settings.get("task", "sentiment"))
     script = own_script(run) if run and options.script else script_for(task)
+    if run and run.has_other_code and not options.script:
+        print("The run came from a different script than the installed one, which samples now. --script uses its own.")
     if settings.get("task", task) != task:  # another task has its own prompt and data
         settings = {name: settings[name] for name in FOR_ANY_TASK}
     args = script.validated(script.Args, script.preset_settings(task, "small") | settings | given | FOR_TRAINING)

@@ -3,6 +3,7 @@
 import contextlib
 import io
 import os
+import sys
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -25,6 +26,11 @@ from rlhf_tools.runs.migration.old_records import upgraded_record
 def script_for(task: str) -> Any:
     """A policy script has all that a reward script has."""
     return train_policy_tldr if task in ("tldr", "cnndm") else train_policy_sentiment
+
+
+def forget_accelerators() -> None:
+    for script in train_policy_sentiment, train_policy_tldr:
+        script.accelerator.cache_clear()
 
 
 def function_file(spec: str | None) -> Path | None:
@@ -58,6 +64,12 @@ class LoadedRun:
         self.samples = read_log(folder / "samples.jsonl")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
+
+    @property
+    def has_other_code(self) -> bool:
+        """Whether a policy came from another script than the one that opens it now."""
+        copy = self.folder / "script.py"
+        return bool(self.metrics) and copy.exists() and copy.read_bytes() != Path(self.script.__file__).read_bytes()
 
     @cached_property
     def inputs(self) -> Any:
@@ -157,7 +169,11 @@ class LoadedRun:
             raise UserError(f"--{role} {file} lies in the run's folder, and is not executed.")
         args = replace(self.settings, lora_rank=self.settings.critic_from_reward and self.settings.lora_rank)
         form, good_class = (getattr(args, f"{role}_{name}") for name in ("format", "class"))
-        return spec and self.script.load_scorer(args, self.codec, spec, form, good_class)
+        is_new = file and file.stem not in sys.modules
+        scorer = spec and self.script.load_scorer(args, self.codec, spec, form, good_class)
+        if file and is_new:
+            del sys.modules[file.stem]  # another run may have a file of the same name
+        return scorer
 
     @cached_property
     def reward_model(self) -> Any:

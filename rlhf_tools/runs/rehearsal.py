@@ -14,7 +14,7 @@ from huggingface_hub import constants
 
 from rlhf_tools.errors import UserError, at
 from rlhf_tools.features.functions import AnyFunction, bound, columns_for
-from rlhf_tools.features.loading import load
+from rlhf_tools.features.loading import home_of, load
 from rlhf_tools.runs.label_statistics import contradictions
 from rlhf_tools.speed.memory import rows_that_fit
 from rlhf_tools.speed.process import return_freed_memory
@@ -122,7 +122,8 @@ def try_each_stage(inputs: Any, save_reward_model: Callable[[Path], None]) -> No
     if callable(inputs.labeler):
         given = list(inspect.signature(inputs.labeler).parameters)[:2]
         columns_for(inputs.labeler, inputs.queries[:100], [*given, "run_info"])
-    if type(model).__name__ not in (model.config.architectures or [type(model).__name__]):
+    saved_as = transformers.AutoConfig.from_pretrained(home_of(model.name_or_path, "config.json"), trust_remote_code=False).architectures
+    if saved_as and type(model).__name__ not in saved_as:
         print(f"The model is read as {type(model).__name__}, so only its text part is trained and saved.")
 
 

@@ -59,7 +59,7 @@ class Graph:
 
     def advance(self, tokens: Tensor, uniforms: Tensor) -> Tensor:
         """Without TF32, which the head must not use, and which a graph cannot turn off for one layer."""
-        assert self.run
+        assert self.run is not None
         precision = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("highest")
         token = self.run(self.in_slots(tokens), uniforms).clone()  # the graph will write to its output again

@@ -33,7 +33,7 @@ def usable_shortcuts(shortcuts: Shortcuts) -> set[str]:
     def with_ready_mask() -> Any:
         start = shortcuts.plainly({name: options[name][:, :-1] for name in BY_ROW} | {"use_cache": True})
         step: Row = {name: options[name][:, -1:] for name in BY_ROW} | {"attention_mask": mask}
-        return shortcuts.with_ready_mask(step | {shortcuts.cache_name: start[shortcuts.cache_name]})
+        return shortcuts.with_ready_mask(step | {"cache": start["cache"]})
 
     def works(attempt: Callable[[], Any]) -> bool:
         try:

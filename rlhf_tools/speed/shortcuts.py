@@ -43,7 +43,6 @@ class Shortcuts:
     def __init__(self, model: Any, blocks: nn.ModuleList) -> None:
         self.model = model
         self.blocks = blocks
-        self.cache_name = "cache" if "cache" in self.__signature__.parameters else "past_key_values"
         self.mlps = unread.mlps_of(blocks) if model.device.type == "cpu" else []
         self.usable: set[str] = set()  # the names of those that the probe has found right
         self.last = 0  # how many states at the end of a row the caller will read; 0 is all
@@ -64,7 +63,7 @@ class Shortcuts:
             options["input_ids"] = arguments[0]
         if not self.is_usual(options):
             return self.plainly(options)
-        if options.get(self.cache_name) is not None:
+        if options.get("cache") is not None:
             return self.decoding(options)
         if not self.is_undisturbed():
             return self.plainly(options)
@@ -75,7 +74,7 @@ class Shortcuts:
     def is_usual(self, options: Row) -> bool:
         """Whether the call is one of a script's: tokens, their mask and positions, and no wish for inner states."""
         given = {name for name, value in options.items() if value is not None}
-        is_known = set(BY_ROW) <= given <= {*BY_ROW, "use_cache", "return_dict", self.cache_name}
+        is_known = set(BY_ROW) <= given <= {*BY_ROW, "use_cache", "return_dict", "cache"}
         return is_known and options["attention_mask"].ndim == 2
 
     def is_undisturbed(self) -> bool:
@@ -120,12 +119,12 @@ class Shortcuts:
     def sharing_starts(self, options: Row, width: int) -> Any:
         starts, source = distinct_starts(options, width)
         start = self.plainly(starts)
-        cache = start[self.cache_name]
+        cache = start["cache"]
         if not all(isinstance(layer, DynamicLayer) for layer in cache.layers):
             raise TypeError("its cache holds more than keys and values")
         cache.reorder_cache(source)
         rest = {name: options[name][:, width:] for name in ("input_ids", "position_ids")}
-        output = self.plainly(options | rest | {"use_cache": True, self.cache_name: cache})
+        output = self.plainly(options | rest | {"use_cache": True, "cache": cache})
         output["last_hidden_state"] = torch.cat([start.last_hidden_state[source], output.last_hidden_state], 1)
         return output
 
@@ -137,9 +136,9 @@ class Shortcuts:
         starts, source = distinct_starts(options, options["input_ids"].shape[1])
         output = self.plainly(starts)
         if len(starts["input_ids"]) < len(source):
-            output[self.cache_name].reorder_cache(source)
+            output["cache"].reorder_cache(source)
             output["last_hidden_state"] = output.last_hidden_state[source]
-        reserve(output[self.cache_name])
+        reserve(output["cache"])
         return output
 
     def decoding(self, options: Row) -> Any:
@@ -148,7 +147,7 @@ class Shortcuts:
         return self.plainly(options)
 
     def with_ready_mask(self, options: Row) -> Any:
-        if not is_plain(options[self.cache_name]):
+        if not is_plain(options["cache"]):
             return self.plainly(options)
         return self.plainly(options | {"attention_mask": options["attention_mask"].bool()[:, None, None]})
 

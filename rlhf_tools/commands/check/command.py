@@ -5,6 +5,7 @@
 The check brings its own model, data, scorer, sizes and learning rates. The exit code is 1 if a property fails.
 """
 
+import contextlib
 import importlib.util
 import itertools
 import sys
@@ -34,7 +35,8 @@ def value_of(flag: str, words: list[str]) -> str | None:
 
 def further_columns(labels: str) -> list[Row]:
     """What the user's labels have beside their texts and their answer."""
-    rows = read_rows(labels, True, "sentiment", False, None)[:600]
+    with contextlib.redirect_stdout(None):
+        rows = read_rows(labels, True, "sentiment", False, None)
     return [{name: row[name] for name in row if not train_policy_sentiment.OUR_FIELDS.fullmatch(name)} for row in rows]
 
 

@@ -56,7 +56,7 @@ def write_labels(path: Path, columns: list[Row]) -> None:
     """The labels take turns in having each of `columns`, which a copy may read."""
     generator = random.Random(0)
     with path.open("w") as file:
-        for more in itertools.islice(itertools.cycle(columns), 600):
+        for more in itertools.islice(itertools.cycle(columns), 1200):
             samples = [" " + word(generator, 5) for _ in range(4)]
             scores = vowels([], samples)
             row: Row = {f"sample{index}": sample for index, sample in enumerate(samples)}

@@ -16,7 +16,13 @@ from rlhf_tools.commands.check.runner import Runner
 from rlhf_tools.files import Row, read_json, read_log
 
 ROUNDING = 0.01  # of the distance that training has moved the weights; rounding gives about 0.0001
-LONGER = {"num_labels": 400, "total_episodes": 640, "batch_size": 32, "eval_episodes": 128}
+LONGER: Row = {
+    "num_labels": 1200,
+    "reward_batch_size": 24,
+    "total_episodes": 640,
+    "batch_size": 32,
+    "eval_episodes": 128,
+}
 
 
 @dataclass

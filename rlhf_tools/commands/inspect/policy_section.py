@@ -127,6 +127,8 @@ def policy_section(run: LoadedRun) -> list[str]:
     queries = (run.held_out or run.queries)[:EPISODES]
     side = "held-out queries" if run.held_out else "queries that it has trained on, as none is held out"
     parts.append(paragraph(f"Fresh samples on {side}. The base model and the policy get the same random draws."))
+    if run.has_other_code:
+        parts.append(paragraph("The installed script samples and scores here, and not the run's own, which differs."))
     if not run.state:
         parts.append(paragraph("The run has no checkpoint, and so no critic: all values are 0."))
     before = run.respond(queries[:SHOWN], trained=False)
