@@ -713,7 +713,7 @@ def whiten_rewards(args: Args, rollout: Rollout, mask: Tensor) -> Tensor:
 def has_signal(rollout: Rollout) -> bool:
     """False while nothing has been learned and all episodes earn the same. Whitening would turn that into drift."""
     totals = rollout.rewards.sum(1)
-    return bool(rollout.values.any() | (totals.std() != 0))
+    return bool(rollout.values.any() or totals.diff().any())
 
 
 def gae(rewards: Tensor, values: Tensor, gamma: float, lam: float) -> Tensor:
@@ -931,7 +931,7 @@ def blame(what: str, errors: Any = (UserError, OSError, ValueError, KeyError)) -
     try:
         yield
     except ModuleNotFoundError as error:
-        require("rlhf_tools" not in str(error), f"{what} needs the package rlhf_tools. {INSTALL}")
+        require("rlhf_tools" not in str(error), f"{what}: the package rlhf_tools is needed. {INSTALL}")
         raise
     except errors as error:
         raise UserError(f"{what}: {error}") from error
@@ -1344,7 +1344,7 @@ def sorted_labels(args: Args, labels: list[Label], read: int) -> Labels:
     held_out = [label for label in labels if label.query.held_out]
     result = Labels(trained, held_out, read - len(trained + held_out))
     report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} empty, undecided or surplus."
-    say(report.format(**result.counts()))
+    say(report.format_map(result.counts()))
     return result
 
 
@@ -1534,7 +1534,7 @@ def load_language_model(args: Args, name: str) -> LanguageModel:
         make_trainable(args, model)
         language_model = LanguageModel(model, args.temperature)
         language_model.use_cache = is_consistent(language_model)  # a recurrent model's cache cannot take our mask
-        require(is_consistent(language_model), "its output depends on padding, or on later tokens.")
+        require(is_consistent(language_model), "it reads padding or later tokens, or samples unlike it trains.")
     return language_model
 
 
@@ -1687,7 +1687,7 @@ def load_scorer(args: Args, codec: Codec, spec: str, form: str | None, good_clas
             ours.bias.data += model.config.score_offset
             return ours
         scorer = Classifier(model, tokenizer)
-        is_plain = model.config.id2label == {0: "NEGATIVE", 1: "POSITIVE"} and not any([form, good_class, args.chat])
+        is_plain = model.config.id2label == {0: "NEGATIVE", 1: "POSITIVE"} and not (form or good_class or args.chat)
     if is_plain:
         return scorer
     from rlhf_tools.features.scorers import adapted
@@ -2083,7 +2083,7 @@ def load_inputs(args: Args) -> Inputs:
 
 def question(codec: Codec, query: Query, responses: Tensor) -> Row:
     """A row of labels.jsonl, as yet without its answer."""
-    tokens = [response[response != PAD].tolist() for response in responses.cpu()]
+    tokens = [response[response != PAD].tolist() for response in responses]
     row: Row = {f"sample{index}": codec.response_text(response) for index, response in enumerate(tokens)}
     side = "held_out" if query.held_out else "train"
     return {"query": query.messages or query.text, **row, "split": side, "sampled_tokens": tokens}
@@ -2332,7 +2332,8 @@ def settle_args(args: Args) -> None:
     if args.lora_rank:
         choose(args, "as adapters are cheap", trainable_layers=None)
 
-    require(HAS_TOOLS or not (args.compile or args.eval_interval), f"these flags need rlhf_tools. {INSTALL}")
+    needs_tools = args.compile or args.eval_interval or args.labeler
+    require(HAS_TOOLS or not needs_tools, f"--compile, --eval-interval and --labeler need rlhf_tools. {INSTALL}")
     is_offline = args.labels or args.reward
     require(is_offline or args.labeler or args.judge, "there is nothing to learn from. Give --labels or --judge.")
     require(not (is_offline and (args.labeler or args.initial_labels)), "--labels and --reward rule out new labels.")

@@ -520,7 +520,7 @@ def blame(what: str, errors: Any = (UserError, OSError, ValueError, KeyError)) -
     try:
         yield
     except ModuleNotFoundError as error:
-        require("rlhf_tools" not in str(error), f"{what} needs the package rlhf_tools. {INSTALL}")
+        require("rlhf_tools" not in str(error), f"{what}: the package rlhf_tools is needed. {INSTALL}")
         raise
     except errors as error:
         raise UserError(f"{what}: {error}") from error
@@ -933,7 +933,7 @@ def sorted_labels(args: Args, labels: list[Label], read: int) -> Labels:
     held_out = [label for label in labels if label.query.held_out]
     result = Labels(trained, held_out, read - len(trained + held_out))
     report = "Labels: {read} read, {trained} to train on, {held_out} held out, {skipped} empty, undecided or surplus."
-    say(report.format(**result.counts()))
+    say(report.format_map(result.counts()))
     return result
 
 
@@ -1123,7 +1123,7 @@ def load_language_model(args: Args, name: str) -> LanguageModel:
         make_trainable(args, model)
         language_model = LanguageModel(model, args.temperature)
         language_model.use_cache = is_consistent(language_model)  # a recurrent model's cache cannot take our mask
-        require(is_consistent(language_model), "its output depends on padding, or on later tokens.")
+        require(is_consistent(language_model), "it reads padding or later tokens, or samples unlike it trains.")
     return language_model
 
 
@@ -1269,7 +1269,7 @@ def load_scorer(args: Args, codec: Codec, spec: str, form: str | None, good_clas
             ours.bias.data += model.config.score_offset
             return ours
         scorer = Classifier(model, tokenizer)
-        is_plain = model.config.id2label == {0: "NEGATIVE", 1: "POSITIVE"} and not any([form, good_class, args.chat])
+        is_plain = model.config.id2label == {0: "NEGATIVE", 1: "POSITIVE"} and not (form or good_class or args.chat)
     if is_plain:
         return scorer
     from rlhf_tools.features.scorers import adapted
@@ -1627,7 +1627,7 @@ def load_inputs(args: Args) -> Inputs:
 
 def question(codec: Codec, query: Query, responses: Tensor) -> Row:
     """A row of labels.jsonl, as yet without its answer."""
-    tokens = [response[response != PAD].tolist() for response in responses.cpu()]
+    tokens = [response[response != PAD].tolist() for response in responses]
     row: Row = {f"sample{index}": codec.response_text(response) for index, response in enumerate(tokens)}
     side = "held_out" if query.held_out else "train"
     return {"query": query.messages or query.text, **row, "split": side, "sampled_tokens": tokens}
@@ -1717,6 +1717,7 @@ def settle_args(args: Args) -> None:
     if args.lora_rank:
         choose(args, "as adapters are cheap", trainable_layers=None)
     require(args.labels or args.labeler or args.judge, "there is nothing to learn from. Give --labels or --judge.")
+    require(HAS_TOOLS or not args.labeler, f"--labeler needs rlhf_tools. {INSTALL}")
     require(not (args.labels and args.labeler), "--labels and --labeler are two sources of labels. Give one.")
 
 

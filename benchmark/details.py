@@ -19,8 +19,8 @@ ABLATIONS = {
         "return torch.optim.Adam(weights, eps=1e-5, fused=True)",
     ),
     "no_temperature_in_logprobs": (
-        "(logits / (temperature or self.temperature)).log_softmax(-1)",
-        "logits.log_softmax(-1)",
+        "(tokens, args.response_length)",  # the calls of the reference, the policy and the learner
+        "(tokens, args.response_length, temperature=1.0)",
     ),
     "no_reward_whitening": (
         "whiten_rewards(args, rollout, mask) if args.whiten_rewards else rollout.rewards",
@@ -42,7 +42,7 @@ OF_THE_REWARD_MODEL = ("pytorch_adam", "no_reward_normalisation")  # the others 
 def write_copy(folder: Path, name: str) -> Path:
     old, new = ABLATIONS[name]
     text = POLICY_SCRIPT.read_text()
-    if text.count(old) != 1:
+    if old not in text:
         raise UserError(f"{POLICY_SCRIPT.name} no longer has the text {old!r}.")
     path = folder / f"{name}.py"
     path.write_text(text.replace(old, new))

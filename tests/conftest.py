@@ -1,5 +1,6 @@
 import importlib
 import os
+import sys
 
 import pytest
 import torch
@@ -41,3 +42,7 @@ def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
         monkeypatch.setattr(module, "CACHE", assets / "rlhf-reference")
         module.accelerator.cache_clear()
     AcceleratorState._reset_state()  # it holds the precision of the test before
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    yield
+    for name in "mine", "f", "clipped":  # function files that a test has loaded outside of main()
+        sys.modules.pop(name, None)

@@ -28,6 +28,7 @@ from rlhf_tools.commands.comparability import caveats
 from rlhf_tools.commands.intervals import difference_interval, mean_interval, plus_minus
 from rlhf_tools.commands.run_groups import Group, Record, load_group
 from rlhf_tools.commands.verdict import judge
+from rlhf_tools.speed.process import as_switches
 from test_copies import edited
 
 
@@ -116,9 +117,9 @@ def test_a_report_against_the_baseline_shows_the_diff(tiny):
 
 
 def test_scores_are_compared_only_on_one_scale():
-    assert "no scorer in common" in verdict(gain=2, judge="another").reason
+    assert "no scorer in common" in verdict(dict(reward="a"), gain=2, judge="another", reward="b").reason
     renamed = verdict(dict(scorers={"judge": "same"}), gain=2, judge="another", scorers={"judge": "same"})
-    edited = verdict(dict(scorers={"judge": "one"}), gain=2, scorers={"judge": "other"})
+    edited = verdict(dict(scorers={"judge": "one"}, reward="a"), gain=2, scorers={"judge": "other"})
     assert (renamed.word, edited.word) == ("better", "not comparable")
     same = verdict(dict(judge="one", reward="r"), gain=2, judge="other", reward="r")
     assert same.word == "better" and "the score of --reward" in same.reason
@@ -297,7 +298,8 @@ def test_the_commands_of_the_wandb_sweep_parse():
     assert (ROOT / config["program"]).is_file() and config["command"][-1] == "${args}"
     for values in itertools.product(*(entry["values"] for entry in config["parameters"].values())):
         chosen = dict(zip(config["parameters"], values, strict=True))
-        args = script.parse_args([*config["command"][3:-1], *(f"--{name}={value}" for name, value in chosen.items())])
+        words = as_switches([f"--{name}={value}" for name, value in chosen.items()])
+        args = script.parse_args([*config["command"][3:-1], *words])
         assert vars(args).items() >= chosen.items() and args.track
 
 

@@ -1,4 +1,4 @@
-"""The tools as commands: from a wheel, from a bare checkout, and with mistakes."""
+"""The tools as commands: from a wheel, and with mistakes."""
 
 import importlib
 import os
@@ -23,7 +23,7 @@ import accelerate, matplotlib.figure, scipy.stats, transformers.modeling_layers,
 gc.freeze()  # or every child spends seconds on collecting these
 for folder, target in zip(sys.argv[2::2], sys.argv[3::2]):
     if not os.fork():
-        sys.path.insert(0, folder)
+        sys.path[:0] = [folder, "site"]
         sys.argv = [target, "--help"]
         runpy.run_path(target, run_name="__main__")
         sys.exit("it did not show its help")
@@ -37,7 +37,7 @@ def helps(pairs):
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
-def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path):
+def test_every_tool_and_command_runs_with_the_installed_wheel(tmp_path):
     shutil.copytree(ROOT / "rlhf_tools", "source/rlhf_tools")
     for path in [*ROOT.glob("train_*.py"), ROOT / "pyproject.toml", ROOT / "README.md", ROOT / "LICENSE"]:
         shutil.copy(path, "source")
@@ -46,6 +46,7 @@ def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path
     files = TOOLS + [path for path in sorted(ROOT.glob("examples/*.py")) if "script.main(" in path.read_text()]
     pairs = [(path.parent, path) for path in files] + [("site", f"site/bin/{name}") for name in COMMANDS]
     assert helps(pairs) == len(pairs) > 20 and Path("site/rlhf_tools/features/page.html").exists()
+    assert Path("site/rlhf_tools/commands/check/recorded/ppo_tldr/case.json").exists()
 
 
 @pytest.mark.parametrize(
@@ -56,9 +57,9 @@ def test_every_tool_runs_from_a_checkout_and_every_command_from_a_wheel(tmp_path
         ("rlhf-convert", "rows.jsonl nowhere/out.jsonl", "cannot write"),
         ("rlhf-evaluate", "./nowhere", "nowhere"),
         ("rlhf-evaluate", "broken", "args.json"),
-        ("rlhf-export", "broken out", "no run folder"),
+        ("rlhf-export", "broken out", "args.json"),
         ("rlhf-report", "nowhere", "holds no run"),
-        ("rlhf-report", "broken", "damaged"),
+        ("rlhf-report", "broken", "args.json"),
         ("rlhf-sweep", "nowhere.py out", "must be a file"),
         ("rlhf-sweep", "rows.jsonl out --flags='", "cannot be split"),
         ("rlhf-sweep", "rows.jsonl rows.jsonl/out", "rows.jsonl"),
@@ -81,7 +82,7 @@ def test_the_index_lists_every_file():
 
 
 def test_gpu_check_at_a_tiny_size():
-    options = ["--tiny", "--batch-size", 2, "--precisions", "fp16", "--tests", "nothing_moves", "--no-compile"]
+    options = ["--tiny", "--batch-size", 2, "--precisions", "bf16", "--tests", "nothing_moves", "--no-compile"]
     output = finish(start(ROOT / "benchmark/gpu_check.py", *options))
-    tests, rate = re.search(r"^\| fp16 \| (.*?) \| no \| ([\d.]+) \|", output, re.MULTILINE).groups()
+    tests, rate = re.search(r"^\| bf16 \| (.*?) \| no \| ([\d.]+) \|", output, re.MULTILINE).groups()
     assert tests == "2 passed" and float(rate) > 0

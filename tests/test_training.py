@@ -16,12 +16,13 @@ import train_policy_sentiment as script
 import train_policy_tldr
 import train_reward_sentiment
 import train_reward_tldr
-from helpers import PLANTED, assert_same_run, load, metrics, query, refusal, summary, train, weights, write_rows
+from helpers import DEVICE, PLANTED, assert_same_run, load, metrics, query, refusal, summary, train, weights, write_rows
 
+HALF = ["bf16", "fp16"] if DEVICE == "cuda" else ["bf16"]  # on a CPU, accelerate has no fp16
 DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
 
 
-@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), (script, "bf16")])
+@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), *((script, x) for x in HALF)])
 def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     options = dict(num_labels=600, reward_lr=3e-3, batch_size=32, total_episodes=640, lr=3e-3, eval_episodes=128)
@@ -32,7 +33,7 @@ def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, mo
     assert counts["read"] == 600 == counts["trained"] + counts["held_out"] + counts["skipped"]
 
 
-@pytest.mark.parametrize("precision", ["no", "bf16"])
+@pytest.mark.parametrize("precision", ["no", *HALF])
 @pytest.mark.parametrize("layers", [None, 1])
 def test_nothing_moves_at_learning_rate_zero(tiny, layers, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)

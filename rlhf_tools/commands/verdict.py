@@ -58,8 +58,8 @@ def judge_policies(baseline: list[Record], candidate: list[Record], candidates: 
     verdict = by_interval(name, theirs, ours, candidates)
     whole = [credited_gain(run, measure, math.inf) for run in candidate]
     if whole != ours:
-        kl = fmean(map(final_kl, candidate))
-        verdict.reason += f"; marked down by {fmean(whole) - fmean(ours):.2f} for its KL of {kl:.1f}"
+        kl = max(map(final_kl, candidate))
+        verdict.reason += f"; marked down by {fmean(whole) - fmean(ours):.2f} for a KL of up to {kl:.1f}"
         verdict.reason += f", where the baseline's is at most {budget:.1f}"
     return verdict
 
