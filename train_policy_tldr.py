@@ -1082,7 +1082,7 @@ def load_codec(args: Args, model: Any) -> Codec:
     """The start, end and truncate texts are looked up later, once the data has settled them."""
     tokenizer = load_tokenizer(model)
     codec = Codec(tokenizer, continuing=tokenizer)
-    if args.chat or "".join(map(tokenizer.decode, 2 * codec.encode("a a"))) != "a aa a":
+    if args.chat or codec.decode(2 * codec.encode("a")) != "aa":
         from rlhf_tools.features.tokens import Continuation
 
         continuing = Continuation(tokenizer)  # SentencePiece puts a space before a text, and takes it off again
@@ -1394,7 +1394,7 @@ def read_data(args: Args, codec: Codec, context: int) -> tuple[Row, Data]:
     if labels and args.preset == "paper" and is_ids(labels[0].get("query")):
         args.open_settings -= {"response_length", "truncate_text"}
     elif labels:
-        choose(args, "as the labels are your own", queries=None, num_labels=1_000_000_000_000, truncate_text=None)
+        choose(args, "as the labels are your own", queries=None, num_labels=len(labels), truncate_text=None)
     queries = source_rows(args, args.queries, labelled=False)
     if not queries or not ("queries" in args.open_settings or is_book(queries[0])):
         choose(args, "as the queries are no books", start_text=None, end_text=None, truncate_text=None)
