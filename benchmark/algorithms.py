@@ -3,41 +3,34 @@
 python benchmark/algorithms.py runs/algorithms
 """
 
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
+from jobs import ROOT, Job, run_jobs
 from rlhf_tools.commands.command_line import run_tool, split_flags
 from rlhf_tools.commands.intervals import mean_interval, plus_minus
 from rlhf_tools.commands.run_groups import folder_runs, smoothed
-from rlhf_tools.errors import UserError
 
-ROOT = Path(__file__).resolve().parents[1]
 # One KL coefficient for all: RLOO's and GRPO's own would take them far beyond the KL that the others reach.
-RUN = "--preset small --num-labels 448 --total-episodes 896 --lr 5e-4 --kl-coef 0.15 --kl-target None"
-RUN += " --eval-episodes 256"
+RUN = "--preset small --kl-coef 0.15 --kl-target None"
 ALGORITHMS = {
     "ppo": ("train_policy_sentiment.py", []),
     "rloo": ("examples/rloo.py", ["--group-size", "4"]),
     "grpo": ("examples/grpo.py", []),
     "dpo": ("examples/dpo.py", []),
-    "best_of_n": ("examples/best_of_n.py", ["--eval-episodes", "128"]),
+    "best_of_n": ("examples/best_of_n.py", []),
 }
 
 
-def train(output_dir: Path, name: str, seed: int, flags: list[str]) -> None:
+def job(output_dir: Path, name: str, seed: int, flags: list[str]) -> Job:
     """A seed decides the labels, so all five have the same. Three also take over PPO's reward model."""
     file, own = ALGORITHMS[name]
-    folder = output_dir / name / f"seed{seed}"
     if name not in ("ppo", "dpo"):
         (ppo,) = folder_runs(output_dir / "ppo" / f"seed{seed}")
-        own = [*own, "--reward", str(Path(ppo.name, "reward_model")), "--judge", ppo.settings["judge"]]
-    words = [*RUN.split(), *own, *flags, "--seed", str(seed), "--output-dir", str(folder), "--resume"]
-    if subprocess.call([sys.executable, str(ROOT / file), *words]):
-        raise UserError(f"{folder} failed; its message is above.")
+        own = [*own, "--reward", ppo.name, "--judge", ppo.settings["judge"]]
+    return Job(ROOT / file, output_dir / name / f"seed{seed}", [*RUN.split(), *own, *flags, "--seed", str(seed)])
 
 
 def draw(output_dir: Path) -> None:
@@ -56,16 +49,17 @@ def draw(output_dir: Path) -> None:
     print(f"Figure: {output_dir / 'algorithms.png'}")
 
 
-def algorithms(output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3), flags: str = "") -> None:
+def algorithms(output_dir: Path, /, seeds: tuple[int, ...] = (1, 2, 3), workers: int = 2, flags: str = "") -> None:
     """Train into OUTPUT_DIR/ALGORITHM/seedN, or go on with what is there, and draw OUTPUT_DIR/algorithms.png.
 
     Args:
         seeds: The seeds of each algorithm.
-        flags: For every run, in quotes: --flags="--threads 1".
+        workers: Runs at a time, each on one thread.
+        flags: For every run, in quotes: --flags="--total-episodes 896".
     """
-    for seed in seeds:
-        for name in ALGORITHMS:
-            train(output_dir, name, seed, split_flags("--flags", flags))
+    words = split_flags("--flags", flags)
+    run_jobs([job(output_dir, "ppo", seed, words) for seed in seeds], workers)
+    run_jobs([job(output_dir, name, seed, words) for name in ALGORITHMS if name != "ppo" for seed in seeds], workers)
     draw(output_dir)
 
 

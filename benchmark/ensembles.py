@@ -1,6 +1,6 @@
 """Does an ensemble of weak reward models hold up longer than one? The independent judge against KL, with no penalty.
 
-python benchmark/ensembles.py politeness.jsonl runs/politeness
+python benchmark/ensembles.py movies.jsonl runs/ensembles
 
 It shares the judge with ratings.py and overoptimisation.py, if they are given the same folder.
 """

@@ -1,6 +1,6 @@
 """From people's ratings of texts to a policy, judged by a model of ratings that its reward model never saw.
 
-python benchmark/ratings.py politeness.jsonl runs/politeness
+python benchmark/ratings.py movies.jsonl runs/movies
 """
 
 import itertools
