@@ -1739,7 +1739,7 @@ def parse_args(argv: list[str], settings: type[Args] = Args) -> Args:
         )
     else:
         explicit = re.findall(r" __(?:no_)?(\w+)", " ".join(["", *argv]).replace("-", "_"))
-        args.open_settings = frozenset(vars(args)).difference(explicit, own)
+        args.open_settings = frozenset(vars(args)).difference(explicit, own, ["task"])
     settle_args(args)
     return args
 
@@ -1767,7 +1767,7 @@ def train(args: Args, algorithm: Callable[..., Row], undo: ExitStack) -> Row | N
     if record and record["format_version"] != FORMAT_VERSION:
         from rlhf_tools.runs.migration.migrate import migrate
 
-        record = migrate(args, load_inputs, clean_text, on_main)
+        record = migrate(args, globals())  # it reads the old data with this script's functions
     inputs = load_inputs(args)
     inputs.digests.update(stage=STAGE, algorithm=algorithm.__name__, mixed_precision=accelerator().mixed_precision)
     require_same(inputs.digests, record.get("digests", {}), {})

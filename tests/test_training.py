@@ -22,7 +22,9 @@ HALF = ["bf16", "fp16"] if DEVICE == "cuda" else ["bf16"]  # on a CPU, accelerat
 DIRECT = dict(reward=f"{PLANTED}:vowels", judge=...)
 
 
-@pytest.mark.parametrize(("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), *((script, x) for x in HALF)])
+@pytest.mark.parametrize(
+    ("module", "precision"), [(script, "no"), (train_policy_tldr, "no"), *((script, x) for x in HALF)]
+)
 def test_a_planted_preference_is_learned_from_labels(tiny, module, precision, monkeypatch):
     monkeypatch.setenv("ACCELERATE_MIXED_PRECISION", precision)
     options = dict(num_labels=600, reward_lr=3e-3, batch_size=32, total_episodes=640, lr=3e-3, eval_episodes=128)

@@ -17,9 +17,8 @@ import train_policy_tldr
 from rlhf_tools.errors import UserError
 from rlhf_tools.files import Row, read_json, read_log
 from rlhf_tools.runs.checkpoints import newest_whole
-from rlhf_tools.runs.migration.migrate import labels_with_sides
 from rlhf_tools.runs.migration.old_checkpoints import upgraded_state
-from rlhf_tools.runs.migration.old_data import rebuilt_inputs
+from rlhf_tools.runs.migration.old_data import labels_with_sides, rebuilt_inputs
 from rlhf_tools.runs.migration.old_records import upgraded_record
 
 
@@ -79,9 +78,7 @@ class LoadedRun:
         with contextlib.redirect_stdout(io.StringIO()):
             if self.record["format_version"] != 1:
                 return script.load_inputs(args)
-            inputs = rebuilt_inputs(args, self.record, script.load_inputs, script.clean_text, script.on_main)
-            inputs.queries = [query for query in inputs.data.queries if not query.held_out]
-            inputs.held_out = [query for query in inputs.data.queries if query.held_out]
+            inputs = rebuilt_inputs(script, args, self.record)
             if args.labels:
                 inputs.labels = script.sorted_labels(args, inputs.data.labels, inputs.data.notes["labels_read"])
         return inputs
@@ -106,7 +103,7 @@ class LoadedRun:
             return self.inputs.labels
         rows = read_log(self.folder / "labels.jsonl")
         if self.record["format_version"] == 1:
-            rows = labels_with_sides(rows, self.inputs)
+            rows = labels_with_sides(rows, self.inputs, self.settings.held_out_fraction)
         sides = map(self.script.is_named_held_out, rows)
         with contextlib.redirect_stdout(io.StringIO()):
             labels = self.script.parse_labels(self.settings, self.codec, rows, sides)

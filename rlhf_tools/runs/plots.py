@@ -32,7 +32,9 @@ def plot_curves(folder: Path) -> None:
         axes.plot([row["global_step"] for row in rows], [row[name] for row in rows], marker="." * (len(rows) < 20))
         twin = name.replace("objective/", "eval/")
         if held_out and twin in held_out[0]:
-            axes.plot([row["global_step"] for row in held_out], [row[twin] for row in held_out], "o--", label="held out")
+            axes.plot(
+                [row["global_step"] for row in held_out], [row[twin] for row in held_out], "o--", label="held out"
+            )
             axes.legend()
     image = io.BytesIO()
     figure.savefig(image)

@@ -82,7 +82,9 @@ def copy_code(folder: Path, record: Row, files: dict[str, Path]) -> None:
             write_whole(path, text)
         record["code"][role] = {"path": str(source), "sha256": hashlib.sha256(text).hexdigest()}
     if edited:
-        print(f"{', '.join(files[role].name for role in edited)} has changed. The steps that are left use the new code.")
+        print(
+            f"{', '.join(files[role].name for role in edited)} has changed. The steps that are left use the new code."
+        )
         place = {name: len(read_log(folder / f"{log}.jsonl")) for name, log in LOG_OF.items()}
         record.setdefault("code_changes", []).append(place | {"changed": edited, "before": before})
 

@@ -37,7 +37,9 @@ def try_saving(save_reward_model: Callable[[Path], None]) -> None:
         save_reward_model(path)
         model, info = load(transformers.AutoModelForSequenceClassification, str(path), output_loading_info=True)
         if info["missing_keys"]:
-            raise UserError(f"its classifier needs weights that a reward model lacks, such as {min(info['missing_keys'])}.")
+            raise UserError(
+                f"its classifier needs weights that a reward model lacks, such as {min(info['missing_keys'])}."
+            )
         model(torch.tensor([[1, 5, 2]]))
     return_freed_memory()
 
@@ -99,7 +101,9 @@ def check_data(inputs: Any) -> None:
     rows = [tokens for label in inputs.data.labels for tokens in (label.query.tokens, *label.responses)]
     highest = max(max(tokens, default=0) for tokens in rows + [query.tokens for query in queries])
     if highest >= len(inputs.base.model.get_input_embeddings().weight):
-        raise UserError(f"the data has the token id {highest}, which the model lacks. Ids must be GPT-2's; or give text.")
+        raise UserError(
+            f"the data has the token id {highest}, which the model lacks. Ids must be GPT-2's; or give text."
+        )
     cut = [query for query in queries if query.is_cut]
     if any(len(query.tokens) == MOST_TOKENS for query in cut):
         raise UserError(f"a query has over {MOST_TOKENS} tokens. Say how many to keep, with another --query-length.")
@@ -122,7 +126,9 @@ def try_each_stage(inputs: Any, save_reward_model: Callable[[Path], None]) -> No
     if callable(inputs.labeler):
         given = list(inspect.signature(inputs.labeler).parameters)[:2]
         columns_for(inputs.labeler, inputs.queries[:100], [*given, "run_info"])
-    saved_as = transformers.AutoConfig.from_pretrained(home_of(model.name_or_path, "config.json"), trust_remote_code=False).architectures
+    saved_as = transformers.AutoConfig.from_pretrained(
+        home_of(model.name_or_path, "config.json"), trust_remote_code=False
+    ).architectures
     if saved_as and type(model).__name__ not in saved_as:
         print(f"The model is read as {type(model).__name__}, so only its text part is trained and saved.")
 
