@@ -63,6 +63,24 @@ def test_equal_groups_rarely_raise_an_alarm(seeds):
     assert max(words.count("worse"), words.count("better")) <= 40  # 25 are expected
 
 
+def test_nine_equal_candidates_raise_no_more_alarms_than_one():
+    generator = np.random.default_rng(2)
+    alarms = 0
+    for _ in range(500):
+        baseline = simulated(generator)
+        alarms += any(judge(baseline, simulated(generator), 9).word != "inconclusive" for _ in range(9))
+    print(alarms, "of 500 reports have a false verdict")
+    assert alarms <= 35  # 25 are expected
+
+
+@pytest.mark.parametrize(("seeds", "gain", "most"), [(3, 0.5, 500), (3, 0.75, 900), (10, 0.5, 10), (10, 0.75, 300)])
+def test_a_worse_candidate_is_seldom_missed_with_enough_seeds_and_never_called_better(seeds, gain, most):
+    generator = np.random.default_rng(3)
+    words = [judge(simulated(generator, seeds), simulated(generator, seeds, gain)).word for _ in range(1000)]
+    print(seeds, "seeds, gain", gain, "missed in", 1000 - words.count("worse"), "of 1000")
+    assert words.count("inconclusive") <= most and "better" not in words
+
+
 @pytest.mark.parametrize(
     ("candidate", "word"),
     [

@@ -3,7 +3,6 @@
 import inspect
 import os
 import tempfile
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
