@@ -1,1 +1,0 @@
-../seed1/script.py
