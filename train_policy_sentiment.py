@@ -686,7 +686,7 @@ def whiten_rewards(args: Args, rollout: Rollout, mask: Tensor) -> Tensor:
         return whiten(rollout.rewards, keep_mean=True, mask=mask)
     # Where lengths differ, it would pay or charge for each token. So shift once per episode, at its end, then scale.
     rewards = rollout.rewards - rollout.episodes.is_last * rollout.scores[mask.any(1)].mean()
-    return rewards * torch.rsqrt(rewards[mask].square().mean() + 1e-8)
+    return rewards * torch.rsqrt(rewards[mask].square().mean() + 1e-12)
 
 
 def has_signal(rollout: Rollout) -> bool:

@@ -75,3 +75,57 @@ def test_its_reward_model_and_labels_load(release):
     for row in rows:
         tokens = script.pad([inputs.codec.encode(row["query"] + row["response"])])
         assert inputs.reward(tokens).item() == pytest.approx(row["score"], abs=1e-4)
+
+
+@pytest.mark.parametrize("at", [1, 2, 3, 4, 5, 6, 7])
+def test_a_migration_that_is_cut_off_at_any_rename_loses_nothing(at, monkeypatch):
+    unpack("d9d95c8")
+    folder = Path("stopped/online")
+    shutil.copytree(folder, "unbroken")
+    (checkpoint,) = folder.glob("checkpoints/*")
+    renames, replace = [], Path.replace
+
+    def failing(path, target):
+        renames.append(target)
+        if len(renames) == at:
+            raise KeyboardInterrupt
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", failing)
+    with pytest.raises(SystemExit):
+        script.main(["--output-dir", str(folder), "--resume"])
+    assert checkpoint.exists()
+    for each in folder, "unbroken":
+        script.main(["--output-dir", str(each), "--resume"])
+    torch.testing.assert_close(weights(folder / "policy"), weights(Path("unbroken/policy")), atol=0, rtol=0)
+    assert metrics(folder, "labels.jsonl") == metrics(Path("unbroken"), "labels.jsonl")
+
+
+@pytest.mark.parametrize(("release", "name"), [run for run in RUNS if run[1] in ("ppo", "chat", "written", "book")])
+def test_an_old_run_keeps_its_held_out_queries(release, name):
+    unpack(release)
+    run = load_run(Path("finished", name))
+    sides = {query.text: query.held_out for query in run.queries + run.held_out}
+    assert {(row["stage"], sides[row["query"]]) for row in run.samples} == {
+        ("train", False),
+        ("before", True),
+        ("after", True),
+    }
+
+
+@pytest.mark.parametrize(
+    ("module", "edit", "cause"),
+    [
+        ("train_policy_sentiment", lambda path: path.write_text(path.read_text().replace(" z", " y")), "has changed"),
+        ("train_policy_sentiment", Path.unlink, "needs its data once more"),
+        ("train_reward_sentiment", Path.touch, "'stage': 'policy'"),
+    ],
+)
+def test_a_migration_that_is_refused_changes_nothing(module, edit, cause, capsys):
+    unpack("d9d95c8")
+    edit(Path("labels.jsonl"))
+    files = {path: path.read_bytes() for path in Path("stopped/labels").rglob("*.*")}
+    with pytest.raises(SystemExit):
+        run_script(module, ["--output-dir", "stopped/labels", "--resume"])
+    assert cause in capsys.readouterr().err
+    assert files == {path: path.read_bytes() for path in Path("stopped/labels").rglob("*.*")}

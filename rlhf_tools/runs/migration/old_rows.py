@@ -18,8 +18,8 @@ from rlhf_tools.files import Row
 
 
 def given_rows(args: Any, version: int, source: str, prose: bool) -> Rows:
-    """Before 0.3, an empty prompt cell did not stand for the one above, and a `system` column was not read."""
-    for where, row in sources.read(source, prose, args.encoding, sources.our_table if version == 3 else csv_rows):
+    """In 0.1, an empty prompt cell did not stand for the one above. Before 0.3, a `system` column was not read."""
+    for where, row in sources.read(source, prose, args.encoding, sources.our_table if version > 1 else csv_rows):
         yield where, {name: value for name, value in row.items() if version == 3 or field_name(name) != "system"}
 
 
