@@ -1,5 +1,6 @@
 """What matters on GPUs, as far as this machine can show it. benchmark/gpu_check.py runs these with TF32 on."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -111,7 +112,7 @@ runpy.run_path({script.__file__!r}, run_name="__main__")
     finish(first, None)
     assert "no room" in output and "group left: True" in output
     for output in map(finish, pair()):
-        assert "group left: False" in output and "Warning" not in output
+        assert "group left: False" in output and not re.search(r"\wWarning|deprecated", output)
 
 
 def test_a_sweep_gives_each_worker_its_gpus(monkeypatch):

@@ -141,7 +141,7 @@ def test_a_group_reads_its_prompt_once_and_gets_what_each_row_gets_alone(models,
     torch.testing.assert_close(list(sample_and_score(slice(6))), alone)
     assert shapes[0] == (2, 5)
     if top is None:
-        assert shapes[7:11] == [(1, 5), (3, 6), (1, 2), (3, 6)]
+        assert shapes[6:10] == [(1, 5), (3, 6), (1, 2), (3, 6)]
 
 
 @pytest.mark.skipif(DEVICE != "cpu", reason="a speed-up for CPUs")

@@ -2,6 +2,7 @@
 
 import bisect
 import importlib.util
+import os
 import sys
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -144,11 +145,11 @@ def set_up(target: str, options: Options) -> Setup:
     inputs = inputs_for(script, args, run, given)
     inputs.base.temperature = args.temperature
     policy = inputs.base
-    if run:
-        saved = run.folder / "policy" if folder == Path(target) else Path(target)
-        if not saved.exists():
+    if run or options.base_model:
+        saved = os.path.join(target, "policy") if folder == Path(target) else target
+        if run and not os.path.exists(saved):
             raise UserError(f"{folder} has no policy/: it is a reward run, or unfinished; see rlhf-export.")
-        policy = script.load_language_model(args, str(saved))
+        policy = script.load_language_model(args, saved)
         if script.load_tokenizer(policy.model).vocab != inputs.codec.tokenizer.vocab:
             raise UserError(f"{saved} and --base-model {args.base_model} have different vocabularies.")
     return Setup(script, args, inputs, policy)

@@ -18,8 +18,9 @@ from rlhf_tools.errors import UserError
 from rlhf_tools.files import Row, read_json, read_log
 from rlhf_tools.runs.checkpoints import newest_whole
 from rlhf_tools.runs.migration.old_checkpoints import upgraded_state
-from rlhf_tools.runs.migration.old_data import labels_with_sides, rebuilt_inputs
+from rlhf_tools.runs.migration.old_data import rebuilt_inputs
 from rlhf_tools.runs.migration.old_records import upgraded_record
+from rlhf_tools.runs.migration.old_split import labels_with_sides
 
 
 def script_for(task: str) -> Any:

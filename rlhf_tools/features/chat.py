@@ -1,13 +1,13 @@
 """--chat: prompts and answers through a tokenizer's chat template."""
 
 import bisect
-import json
 import unicodedata
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 from rlhf_tools.errors import UserError, at
+from rlhf_tools.features.scoring_template import scoring_template
 from rlhf_tools.files import Row
 
 LONGEST = 150_000  # characters of a message that are looked at; tokenizing more would take gigabytes
@@ -140,15 +140,4 @@ class Chat:
     def for_scoring(self, ending: str) -> str:
         """A template for a saved reward model, which renders a finished dialogue as the run's own model read it."""
         lead = self.answer(MARK).partition(MARK)[0]
-        literals = self.prefix, self.suffix, self.tokenizer.eos_token or "", lead, ending
-        prefix, suffix, eos, lead, ending = (json.dumps(text, ensure_ascii=False) for text in literals)
-        options = "".join(f"{{% set {name} = {json.dumps(value)} %}}" for name, value in self.options.items())
-        opening = (
-            f"{options}{{% set eos_token = {eos} %}}"
-            "{% set scored = messages[-1] if messages[-1].role == 'assistant' else none %}{% if scored %}"
-            f"{{% set asked = dict(messages[-2], content={prefix} + messages[-2].content + {suffix}) %}}"
-            "{% set messages = messages[:-2] + [asked] %}"
-            "{% set add_generation_prompt = true %}{% endif %}{{ '' }}"
-        )
-        closing = f"{{{{ {lead} + scored.content + {ending} if scored else '' }}}}"
-        return opening + self.tokenizer.get_chat_template().removesuffix("\n") + closing
+        return scoring_template(self.tokenizer, self.options, self.prefix, self.suffix, lead, ending)

@@ -1,16 +1,21 @@
 """Replays recorded runs of OpenAI's TensorFlow code through a script's own functions."""
 
 import json
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 from safetensors.torch import load_file
 
+from rlhf_tools.commands.check.recorded_models import (
+    language_model,
+    load_weights,
+    named_weights,
+    reward_model,
+    reward_weights,
+)
 from rlhf_tools.files import Row
 
 RECORDED = Path(__file__).with_name("recorded")
@@ -20,39 +25,9 @@ SAME_NAMES = "query_length response_length temperature kl_coef total_episodes ba
 SAME_NAMES += "cliprange_value gamma lam whiten_rewards truncate_after"
 
 
-def named_weights(body: Any, **heads: Any) -> Row:
-    """Our parameters under the names in the recordings."""
-    return {f"transformer.{name}": weight for name, weight in body.model.named_parameters()} | heads
-
-
-def reward_weights(model: Any) -> Row:
-    heads = {"reward_head.weight": model.head.weight, "reward_head.bias": model.head.bias}
-    return named_weights(model.body, reward_gain=model.gain, reward_bias=model.bias, **heads)
-
-
-def load_weights(ours: Row, path: Path) -> None:
-    recorded = load_file(path)
-    for name, weight in ours.items():
-        weight.data.copy_(recorded[name])
-
-
 def weight_comparisons(ours: Row, path: Path) -> Iterator[Comparison]:
     for name, weight in load_file(path).items():
         yield f"the trained weight {name}", ours[name], weight
-
-
-def language_model(script: Any, case: Row, temperature: float = 1.0) -> Any:
-    config = transformers.GPT2Config(**case["gpt2_config"], bos_token_id=None, eos_token_id=None)
-    with tempfile.TemporaryDirectory() as folder:
-        transformers.GPT2LMHeadModel(config).save_pretrained(folder)
-        model = script.load_pretrained(transformers.AutoModelForCausalLM, folder)
-    return script.LanguageModel(model, temperature)
-
-
-def reward_model(script: Any, case: Row, path: Path) -> Any:
-    model = script.RewardModel(language_model(script, case).body, script.rng(0, "overwritten"))
-    load_weights(reward_weights(model), path)
-    return model
 
 
 def unpadded(tokens: list[int], case: Row) -> list[int]:

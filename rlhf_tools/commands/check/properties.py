@@ -128,7 +128,7 @@ def saves_what_it_trained(copy: Copy) -> str | None:
         if not math.isclose(accuracy, summary["reward_model"]["accuracy"], abs_tol=1e-6):
             return f"reward_model/ has the accuracy {accuracy:.2f}, not {summary['reward_model']['accuracy']:.2f}"
     if "after" in summary:
-        changes = LONGER | {"base_model": folder / "policy", "total_episodes": 1}
+        changes: Row = LONGER | {"base_model": folder / "policy", "total_episodes": 1}
         reloaded = read_json(copy.train("reloaded", **changes) / "summary.json")
         # An algorithm that gains at sampling time, as best-of-N does, shows that gain only after its training.
         scores = [reloaded["before"]["judge"], reloaded["after"]["judge"]]

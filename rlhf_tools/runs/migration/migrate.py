@@ -15,8 +15,9 @@ import torch
 
 from rlhf_tools.files import Row, read_json, read_log, write_json
 from rlhf_tools.runs.migration.old_checkpoints import old_checkpoints, upgraded_state
-from rlhf_tools.runs.migration.old_data import labels_with_sides, rebuilt_inputs
+from rlhf_tools.runs.migration.old_data import rebuilt_inputs
 from rlhf_tools.runs.migration.old_records import upgraded_record
+from rlhf_tools.runs.migration.old_split import labels_with_sides
 
 STAGED = ".migrated"
 

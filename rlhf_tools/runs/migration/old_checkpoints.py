@@ -17,9 +17,10 @@ def old_checkpoints(folder: Path) -> list[Path]:
 
 def upgraded_stage(old: Row) -> Row:
     optimizer = old.get("adam")
-    for group in optimizer["param_groups"] if optimizer else []:
-        group.setdefault("given_eps", 1e-5)  # release 0.1 kept only the corrected one
-        group["steps"] = int(optimizer["state"].get(group["params"][0], {}).get("step", 0))
+    if optimizer:
+        for group in optimizer["param_groups"]:
+            group.setdefault("given_eps", 1e-5)  # release 0.1 kept only the corrected one
+            group["steps"] = int(optimizer["state"].get(group["params"][0], {}).get("step", 0))
     return {"step": old["step"], "weights": old["weights"], "optimizer": optimizer}
 
 

@@ -1,176 +1,11 @@
-"""An old run kept no data. This prepares it again by that release's rules, so that the same queries are held out.
-
-A query's side went by its `origin`, a hash of its uncut tokens, unless a label with the same query had a side already.
-"""
+"""An old run kept no data. This prepares it again by that release's rules, so that the same queries are held out."""
 
 import copy
-import hashlib
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from rlhf_tools.errors import UserError, at
 from rlhf_tools.files import Row
-from rlhf_tools.runs.migration.old_rows import first_clean_article, label_rows, query_rows
-
-Name = int | tuple[int, ...]
-
-
-def hash_of(tokens: Iterable[int]) -> int:
-    return int(hashlib.sha256(str(tuple(tokens)).encode()).hexdigest()[:16], 16)
-
-
-@dataclass
-class Found:
-    query: Any
-    origin: int
-
-    @property
-    def name(self) -> Name:
-        return tuple(self.query.tokens) or self.origin
-
-
-def choose_sides(found: Sequence[Found], fraction: float, labelled: Sequence[Found] = ()) -> None:
-    """Queries with the same tokens share a side. If all would be held out, none is."""
-    sides: dict[Name, bool] = {}
-    for each in sorted(labelled, key=lambda each: not each.query.held_out):
-        sides[each.name] = sides[each.origin] = each.query.held_out
-    origins: dict[Name, list[int]] = {}
-    for each in found:
-        origins.setdefault(each.name, []).append(each.origin)
-    held_out = set()
-    for name, hashes in origins.items():
-        given = [sides[key] for key in (name, *hashes) if key in sides]
-        if all(given or [hashes[0] < fraction * 2**64]):
-            held_out.add(name)
-    for each in found:
-        each.query.held_out = each.name in held_out and len(held_out) < len(origins)
-
-
-@dataclass
-class OldRules:
-    script: Any
-    args: Any
-    codec: Any
-    version: int
-
-    def clean(self, text: str) -> str:
-        if self.version == 1 and self.args.task == "cnndm":
-            return first_clean_article(text)
-        return self.script.clean_text(self.args.task, text)
-
-    def chat_query(self, messages: list[Row], columns: Row) -> Found:
-        chat = self.codec.chat
-        query = self.script.Query(**chat.fit(messages, self.args.query_length), columns=columns)
-        contents = "\n".join(message["content"] for message in messages)
-        return Found(query, hash_of(self.codec.encode(contents) if self.version == 3 else chat.prompt_tokens(messages)))
-
-    def query(self, value: Any, columns: Row, labelled: bool, sampled: Sequence[int] = ()) -> Found:
-        script = self.script
-        codec = self.codec
-        if codec.chat and isinstance(value, list) and not script.is_ids(value):
-            return self.chat_query(value, columns)
-        if codec.chat:
-            *earlier, last = codec.chat.to_messages(script.as_text(value))
-            return self.chat_query([*earlier, last | {"content": self.clean(last["content"])}], columns)
-        if sampled and codec.decode(sampled) == value:
-            whole = list(sampled)
-        elif script.is_ids(value):
-            whole = script.unpadded(value) if codec.is_gpt2 else codec.encode(script.as_text(value))
-        else:
-            whole = codec.encode(self.clean(value))
-        tokens = script.fit_query(whole, self.args.query_length, codec.start, codec.end, labelled)
-        query = script.Query(tokens, codec.decode(tokens), tokens != whole, None, columns)
-        return Found(query, hash_of(whole if self.version > 1 else tokens))
-
-    def response(self, value: Any, continues: bool) -> list[int]:
-        """No space was put between a query and its response."""
-        codec = self.codec
-        if self.script.is_ids(value) and codec.is_gpt2:
-            tokens = self.script.unpadded(value)
-        else:
-            text = self.script.as_text(value["content"] if isinstance(value, dict) else value)
-            tokens = codec.encode(text.lstrip(" ") if codec.chat else text, continues and self.version > 1)
-        return [*tokens, *codec.eos[:1]] if tokens and tokens[-1] not in codec.eos else tokens
-
-    def label(self, row: Row) -> tuple[Any, Found] | None:
-        """None for a row that was skipped."""
-        names, kind = self.script.label_fields(row)
-        target = 0 if "chosen" in row else row[kind]
-        values = [row[name] for name in names]
-        columns = {name: row[name] for name in row if name not in (*names, kind, "query", "sampled_tokens")}
-        has_no_query = kind == "score" and not str(row["query"]).strip() and self.version > 1
-        sampled, *responses = row.get("sampled_tokens") or [[]]
-        texts = [self.codec.continuing.decode([x for x in tokens if x not in self.codec.eos]) for tokens in responses]
-        if texts != values:
-            sampled = []
-            responses = [self.response(value, not has_no_query) for value in values]
-        if has_no_query:
-            found = Found(self.script.Query([], "", columns=columns), hash_of(responses[0]))
-        else:
-            found = self.query(row["query"], columns, True, sampled)
-        if row.get("query_hash"):
-            found.origin = int(row["query_hash"], 16)
-        room = self.args.response_length + self.args.query_length * has_no_query
-        responses = [tokens[:room] for tokens in responses]
-        are_equal = len(responses) > 1 and responses.count(responses[0]) == len(responses)
-        if target is None or not all(responses) or are_equal or not (found.query.tokens or has_no_query):
-            return None
-        return self.script.Label(kind, found.query, responses, float(target)), found
-
-    def read_labels(self, digest: str) -> tuple[list[Any], list[Found], int]:
-        """The labels, their queries, and the number of rows. --num-labels took the first ones."""
-        with at(f"--labels {self.args.labels}"):
-            rows = label_rows(self.args, self.version, digest)
-            pairs = list(filter(None, map(self.label, rows)))
-        choose_sides([found for _, found in pairs], self.args.held_out_fraction)
-        trained = [pair for pair in pairs if not pair[1].query.held_out][: self.args.num_labels]
-        kept = trained + [pair for pair in pairs if pair[1].query.held_out]
-        return [label for label, _ in kept], [found for _, found in kept], len(rows)
-
-    def identity(self, query: Any) -> tuple[bytes, str]:
-        """Only functions read a query's columns."""
-        has_function = any(".py:" in str(vars(self.args).get(role)) for role in ("judge", "reward", "labeler"))
-        return query.tokens.tobytes(), repr(query.columns) if has_function else ""
-
-    def read_queries(self) -> list[Found]:
-        """With their repeats, up to the last of the first --max-queries different ones."""
-        found = []
-        different = set()
-        with at(f"--queries {self.args.queries}"):
-            for row in query_rows(self.args, self.version):
-                each = self.query(row.pop("query"), row, labelled=False)
-                if each.query.tokens:
-                    found.append(each)
-                    different.add(self.identity(each.query))
-                if len(different) == self.args.max_queries:
-                    break
-            if not found:
-                raise UserError("it has no usable query.")
-        return found
-
-    def write_queries(self, base: Any) -> list[Found]:
-        """All processes call this."""
-        script = self.script
-        codec = self.codec
-        length = self.args.query_length
-        openings = [script.Query(codec.encode(text)[:length], text) for text in script.OPENINGS.split("|")]
-        episodes = range(min(self.args.max_queries, script.WRITTEN_QUERIES))
-        starts, uniforms = script.draw(0, "query", episodes, openings, length)
-        uniforms = uniforms[:, : max(1, length - min(len(opening.tokens) for opening in openings))]
-        writer = copy.copy(base)
-        writer.temperature = 0.9
-        found = []
-        for row in script.sample(self.args, script.Codec(codec.tokenizer), writer, starts, uniforms).tokens.tolist():
-            words = codec.decode(row).partition(codec.tokenizer.eos_token or "\0")[0].split()
-            tokens = codec.encode(" ".join(words))[:length]
-            if len(tokens) < 0.75 * length:
-                continue
-            if codec.chat:
-                found.append(self.chat_query([{"role": "user", "content": codec.decode(tokens)}], {}))
-            else:
-                found.append(Found(script.Query(tokens, codec.decode(tokens)), hash_of(tokens)))
-        return found
+from rlhf_tools.runs.migration.old_rules import OldRules
+from rlhf_tools.runs.migration.old_split import Found, choose_sides
 
 
 def rebuilt_inputs(script: Any, args: Any, record: Row) -> Any:
@@ -185,9 +20,16 @@ def rebuilt_inputs(script: Any, args: Any, record: Row) -> Any:
         with script.blame("this run of an earlier release needs its data once more"):
             return function(*arguments)
 
-    labels, labelled, count = script.on_main(read, rules.read_labels, digests["labels"]) if args.labels else ([], [], 0)
-    found = script.on_main(read, rules.read_queries) if args.queries else [x for x in labelled if x.query.tokens]
-    found = copy.deepcopy(found) or rules.write_queries(base)
+    labels: list[Any] = []
+    labelled: list[Found] = []
+    count = 0
+    if args.labels:
+        labels, labelled, count = script.on_main(read, rules.read_labels, digests["labels"])
+    if args.queries:
+        found = script.on_main(read, rules.read_queries)
+    else:
+        found = [copy.deepcopy(each) for each in labelled if each.query.tokens]
+    found = found or rules.write_queries(base)
     choose_sides(found, args.held_out_fraction, labelled if rules.version > 1 else [])
     queries: dict[tuple[bytes, str], Any] = {}
     for each in found:
@@ -197,18 +39,3 @@ def rebuilt_inputs(script: Any, args: Any, record: Row) -> Any:
     trained = [query for query in data.queries if not query.held_out]
     held_out = [query for query in data.queries if query.held_out]
     return script.Inputs(codec, base, data, trained, held_out, data.notes | {"base_model": script.digest_of(base)})
-
-
-def labels_with_sides(rows: list[Row], inputs: Any, fraction: float) -> list[Row]:
-    """An old labels.jsonl in today's form: each row names its side, and a response's text ends at its end token."""
-    queries = {tuple(query.tokens): query for query in inputs.data.queries}
-    upgraded = []
-    for row in rows:
-        tokens, *responses = row["sampled_tokens"]
-        query = queries.get(tuple(tokens))  # on another machine, the model may have written a few other queries
-        origin = int(row["query_hash"], 16) if "query_hash" in row else hash_of(tokens)
-        is_held_out = query.held_out if query else origin < fraction * 2**64
-        new = {f"sample{index}": inputs.codec.response_text(response) for index, response in enumerate(responses)}
-        new |= {"query": (query and query.messages) or row["query"], "split": "held_out" if is_held_out else "train"}
-        upgraded.append(row | new)
-    return upgraded
