@@ -1828,8 +1828,13 @@ class Run:
             if not run_to_resume(self.args):
                 inputs.data.save(folder / "prepared_data.jsonl")
                 shutil.copyfile(__file__, folder / "script.py")
-                facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
-                write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
+                facts = {
+                    "format_version": FORMAT_VERSION,
+                    "run_id": uuid.uuid4().hex,
+                    "digests": inputs.digests,
+                    "open_settings": [],
+                }
+                write_json(folder / "args.json", vars(self.args) | facts)
         state: Row = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
         for path in folder / "checkpoints/last.pt", folder / "checkpoints/previous.pt":
             if path.exists():
@@ -1849,7 +1854,11 @@ class Run:
         config = json.loads(without_secrets((self.folder / "args.json").read_text()))
         quiet = wandb.Settings(console="off", x_disable_meta=True, resume="allow")
         self.wandb = wandb.init(
-            project=self.args.wandb_project, dir=self.folder, id=config["run_id"], config=config, settings=quiet
+            project=self.args.wandb_project,
+            dir=self.folder.resolve(),
+            id=config["run_id"],
+            config=config,
+            settings=quiet,
         )
         self.wandb.define_metric("*", step_metric="global_step")
 

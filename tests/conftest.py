@@ -44,5 +44,5 @@ def in_scratch_folder(tmp_path, tmp_path_factory, monkeypatch):
     AcceleratorState._reset_state()  # it holds the precision of the test before
     monkeypatch.setattr(sys, "path", list(sys.path))
     yield
-    for name in "mine", "f", "clipped":  # function files that a test has loaded outside of main()
+    for name in "mine", "planted", "f", "clipped":  # function files that a test has loaded outside of main()
         sys.modules.pop(name, None)

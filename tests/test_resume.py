@@ -189,7 +189,7 @@ def test_another_spelling_or_directory_resumes_and_a_short_log_gets_no_padding(t
 
 
 def test_evaluating_on_the_way_changes_nothing_and_keeps_the_best_policy(tiny, monkeypatch):
-    Path("mine.py").write_text("def f(q, r):\n    return [-abs(sum(map(x.count, 'aeiou')) - 2) for x in r]\n")
+    Path("mine.py").write_text("def f(q, r):\n    return [-sum(map(x.count, 'aeiou')) for x in r]\n")
     options = dict(reward=f"{PLANTED}:faulty_vowels", judge="mine.py:f", total_episodes=96, batch_size=16, lr=1e-2)
     options = OPTIONS | options
     plain = train(tiny, output_dir="plain", **options)

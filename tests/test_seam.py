@@ -58,7 +58,7 @@ def test_a_copy_alone_runs_on_two_processes_tracks_and_resumes_with_or_without_t
 
     output = launch(None, FAULT="nan", FAULT_AT="3")
     assert output.count("Preset small") == 1 and "finite number" in output
-    shutil.copytree("run", "with_package")
+    shutil.copytree("run", "with_package", symlinks=True)
     assert "Resuming from" in launch(0)
     whole = train(tiny, output_dir="whole", **OPTIONS)
     assert_same_run(Path("run"), whole, 1e-4)

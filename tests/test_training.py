@@ -133,7 +133,7 @@ def test_the_held_out_loss_is_on_the_scale_of_the_ratings(tiny, kind):
         else {"query": query, "sample0": one, "sample1": other, "difference": 5 * (other.count("a") - one.count("a"))}
         for query, one, other in zip(queries, texts[::2], texts[1::2], strict=True)
     ]
-    options = dict(labels=write_rows("labels.jsonl", rows), judge=..., num_labels=..., reward_lr=3e-3)
+    options = dict(labels=write_rows("labels.jsonl", rows), judge=..., num_labels=..., reward_lr=1e-3)
     results = summary(train(tiny, train_reward_sentiment, **options))["reward_model"]
     assert results["loss"] < np.var([row[kind] for row in rows]) / 2
     assert min(results["correlation"], results["rank_correlation"]) > 0.7 and results["length_correlation"] == 0

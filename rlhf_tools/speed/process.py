@@ -19,6 +19,7 @@ from accelerate.utils import patch_environment
 
 from rlhf_tools.errors import UserError
 from rlhf_tools.runs.checkpoints import NUMPY_NUMBERS
+from rlhf_tools.runs.resuming import with_recorded_paths
 from rlhf_tools.speed.launcher import check_launcher, default_threads
 from rlhf_tools.speed.trunks import TRUNKS
 
@@ -109,8 +110,7 @@ def tuned(words: list[str], forget_accelerator: Callable[[], None]) -> Iterator[
     words[:] = as_switches(words)
     with refusing(), ExitStack() as undo:
         check_launcher()
-        if "--resume" in words and not any(re.match("--output.dir", word) for word in words):
-            raise UserError("--resume needs the run's folder, as --output-dir.")
+        words[:] = with_recorded_paths(words)
         if "--track" in words:
             check_wandb_login()
         undo.enter_context(patch_environment(**{name: os.environ.get(name, value) for name, value in TUNING.items()}))

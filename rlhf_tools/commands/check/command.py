@@ -1,6 +1,6 @@
 """Test a changed copy of a script, or an example, on a tiny model. It needs no network.
 
-    rlhf-check mine.py [its own flags]
+usage: rlhf-check mine.py [its own flags]
 
 The check brings its own model, data, scorer, sizes and learning rates. The exit code is 1 if a property fails.
 """
