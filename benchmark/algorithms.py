@@ -13,14 +13,14 @@ from rlhf_tools.commands.command_line import run_tool, split_flags
 from rlhf_tools.commands.intervals import mean_interval, plus_minus
 from rlhf_tools.commands.run_groups import folder_runs, smoothed
 
-# One KL coefficient for all: RLOO's and GRPO's own would take them far beyond the KL that the others reach.
-RUN = "--preset small --kl-coef 0.15 --kl-target None"
+# PPO's KL coefficient for all: RLOO's and GRPO's own would take them far beyond the preset's KL target.
+RUN = "--preset small --kl-coef 0.15"
 ALGORITHMS = {
     "ppo": ("train_policy_sentiment.py", []),
     "rloo": ("examples/rloo.py", ["--group-size", "4"]),
     "grpo": ("examples/grpo.py", []),
     "dpo": ("examples/dpo.py", []),
-    "best_of_n": ("examples/best_of_n.py", []),
+    "best_of_n": ("examples/best_of_n.py", ["--total-episodes", "128"]),
 }
 
 

@@ -19,16 +19,9 @@ from rlhf_tools.features.labelling import reopen_page
 from rlhf_tools.files import Row, read_json, read_log, write_json, write_whole
 from rlhf_tools.runs import plots
 from rlhf_tools.runs.findings import findings_of
+from rlhf_tools.runs.resuming import SOURCES, located
 
-SOURCES = ("base_model", "queries", "labels", "judge", "labeler", "reward", "reference_model")  # each may be a path
 FUNCTION_ROLES = ("reward", "judge", "labeler")
-
-
-def located(spec: str) -> str | None:
-    """A setting with its path made absolute, if it is one."""
-    file, colon, name = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
-    path = Path(file).expanduser()
-    return f"{path.resolve()}{colon}{name}" if os.path.exists(path) else None
 
 
 def digest_of(source: Any) -> str | None:

@@ -1,11 +1,20 @@
 """A resume from another directory spells the same files in other ways."""
 
 import argparse
+import os
 from pathlib import Path
 
 from rlhf_tools.errors import UserError
 from rlhf_tools.files import read_json
-from rlhf_tools.runs.records import SOURCES, located
+
+SOURCES = ("base_model", "queries", "labels", "judge", "labeler", "reward", "reference_model")  # each may be a path
+
+
+def located(spec: str) -> str | None:
+    """A setting with its path made absolute, if it is one."""
+    file, colon, name = spec.rpartition(":") if ".py:" in spec else (spec, "", "")
+    path = Path(file).expanduser()
+    return f"{path.resolve()}{colon}{name}" if os.path.exists(path) else None
 
 
 def with_recorded_paths(words: list[str]) -> list[str]:
