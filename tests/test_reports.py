@@ -73,7 +73,7 @@ def test_nine_equal_candidates_raise_no_more_alarms_than_one():
     assert alarms <= 35  # 25 are expected
 
 
-@pytest.mark.parametrize(("seeds", "gain", "most"), [(3, 0.5, 500), (3, 0.75, 900), (10, 0.5, 10), (10, 0.75, 300)])
+@pytest.mark.parametrize(("seeds", "gain", "most"), [(3, 0.5, 250), (3, 0.75, 750), (10, 0.5, 10), (10, 0.75, 80)])
 def test_a_worse_candidate_is_seldom_missed_with_enough_seeds_and_never_called_better(seeds, gain, most):
     generator = np.random.default_rng(3)
     words = [judge(simulated(generator, seeds), simulated(generator, seeds, gain)).word for _ in range(1000)]
