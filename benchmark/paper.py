@@ -20,7 +20,6 @@ from rlhf_tools.commands.command_line import run_tool, split_flags
 from rlhf_tools.commands.intervals import mean_interval, plus_minus
 from rlhf_tools.files import read_json, write_json
 
-KL_TARGETS = (2.5, 5.0, 7.5)
 COEFFICIENT_TIMES_TARGET = 2.0  # a run this short must start near the coefficient that its target needs
 FIXED_COEFFICIENT = 0.15  # the paper's
 
@@ -87,7 +86,7 @@ class Paper:
     def run(self, groups: dict) -> None:
         run_jobs([job for jobs in groups.values() for job in jobs], self.workers)
 
-    def reward_against_kl(self, counts: tuple[int, ...], samples: int) -> None:
+    def reward_against_kl(self, counts: tuple[int, ...], targets: tuple[float, ...], samples: int) -> None:
         """Figures 2 and 3, and section 2.2, which has the runs with the most labels and the highest target too."""
         rewards = {n: self.over_seeds(REWARD_SCRIPT, f"mock/{n}/reward", [f"--num-labels={n}"]) for n in counts}
         self.run(rewards)
@@ -95,7 +94,7 @@ class Paper:
         judge = read_json(first / "args.json")["judge"]
         reference = reference_rewards(first, samples)
         policies = {}
-        for target in KL_TARGETS:
+        for target in targets:
             words = ["--judge", judge, "--reward", judge, *steered(target, reference.std())]
             policies["direct", target] = self.over_seeds(POLICY_SCRIPT, f"mock/direct/kl{target}", words)
             for count in reversed(counts):
@@ -114,11 +113,11 @@ class Paper:
             kls, scores = map(list, zip(*ends, strict=True))
             print(f"{name:12} target {target}: {interval(scores)} at {interval(kls)}")
         optimum = optimal_curve(reference)
-        print(f"{'optimal':12} {np.interp(KL_TARGETS[0], *optimum.T):.2f} at {KL_TARGETS[0]}")
+        print(f"{'optimal':12} {np.interp(targets[0], *optimum.T, right=math.nan):.2f} at {targets[0]}")
         draw_frontier(self.folder / "frontier.png", optimum, {name: np.array(points[name]) for name in points})
 
         print("\nSection 2.2: the final KL of each seed")
-        for name, jobs in ("fixed", fixed), ("adaptive", policies[f"{counts[-1]} labels", KL_TARGETS[-1]]):
+        for name, jobs in ("fixed", fixed), ("adaptive", policies[f"{counts[-1]} labels", targets[-1]]):
             kls = [job.summary["after"]["kl"] for job in jobs]
             print(f"{name:12} {', '.join(f'{kl:.1f}' for kl in kls)}; deviation {statistics.pstdev(kls):.2f}")
 
@@ -168,6 +167,7 @@ def paper(
     ratings: str | None = None,
     seeds: tuple[int, ...] = (1, 2, 3),
     label_counts: tuple[int, ...] = (40, 120, 320),
+    kl_targets: tuple[float, ...] = (2.5, 7.5),
     rating_counts: tuple[int, ...] = (64, 256, 1024),
     samples: int = 128,
     workers: int = 2,
@@ -180,6 +180,7 @@ def paper(
         ratings: People's ratings, with the fields text and score. Without them, Figure 4 is left out.
         seeds: Of every point.
         label_counts: Numbers of mock labels, for Figures 2 and 3.
+        kl_targets: Each number of labels gets a run at each of these, from the lowest to the highest.
         rating_counts: Numbers of ratings, for Figure 4.
         samples: Base-model responses to each of 24 queries, from which the optimal policy is estimated.
         workers: Runs at a time, each on one thread.
@@ -188,7 +189,7 @@ def paper(
     """
     words = split_flags("--flags", flags)
     experiments = Paper(output_dir, seeds, workers, words, split_flags("--policy-flags", policy_flags))
-    experiments.reward_against_kl(label_counts, samples)
+    experiments.reward_against_kl(label_counts, kl_targets, samples)
     if ratings:
         experiments.win_rate_against_labels(ratings, rating_counts)
     else:

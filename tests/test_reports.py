@@ -343,9 +343,9 @@ def test_the_papers_experiments_give_their_tables_and_figures_and_resume(tiny, c
     for _ in range(2):
         paper.paper(Path("out"), flags=f"{common} --judge {PLANTED}:vowels", **options)
         outputs.append(capsys.readouterr().out)
-    assert outputs[0].endswith(outputs[1]) and outputs[0].count(" s\n") == 8 and " s\n" not in outputs[1]
-    after = json.loads(Path("out/mock/direct/kl5.0/seed1/summary.json").read_text())["after"]
-    assert f"direct       target 5.0: {after['judge']:.2f} at {after['kl']:z.2f}" in outputs[1]
+    assert outputs[0].endswith(outputs[1]) and outputs[0].count(" s\n") == 6 and " s\n" not in outputs[1]
+    after = json.loads(Path("out/mock/direct/kl7.5/seed1/summary.json").read_text())["after"]
+    assert f"direct       target 7.5: {after['judge']:.2f} at {after['kl']:z.2f}" in outputs[1]
     assert {path.name for path in Path("out").glob("*.png")} == {"frontier.png", "win_rates.png"}
 
 
