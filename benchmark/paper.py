@@ -113,7 +113,8 @@ class Paper:
             kls, scores = map(list, zip(*ends, strict=True))
             print(f"{name:12} target {target}: {interval(scores)} at {interval(kls)}")
         optimum = optimal_curve(reference)
-        print(f"{'optimal':12} {np.interp(targets[0], *optimum.T, right=math.nan):.2f} at {targets[0]}")
+        best = np.interp(targets[0], optimum[:, 0], optimum[:, 1], right=math.nan)
+        print(f"{'optimal':12} {best:.2f} at {targets[0]}")
         draw_frontier(self.folder / "frontier.png", optimum, {name: np.array(points[name]) for name in points})
 
         print("\nSection 2.2: the final KL of each seed")
