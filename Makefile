@@ -18,7 +18,7 @@ run: $(VENV)/.installed
 	$(BIN)/accelerate launch train_policy_sentiment.py --preset small --seed 1 $(FLAGS)
 
 test: $(VENV)/.installed
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(VENV)/.installed
 	$(BIN)/ruff check .

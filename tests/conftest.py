@@ -1,4 +1,6 @@
+import functools
 import importlib
+import inspect
 import os
 import sys
 
@@ -16,6 +18,7 @@ if not os.environ.get("TEST_TF32"):  # on a GPU, the tolerances need true fp32; 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+inspect.getsource = functools.cache(inspect.getsource)  # a tenth of a tiny run, which reads its own functions
 
 
 @pytest.fixture(scope="session")

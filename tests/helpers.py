@@ -16,6 +16,7 @@ import train_policy_sentiment as script
 from pretrain_characters import character_tokenizer
 
 ROOT = Path(__file__).parent.parent
+STARTUP = ROOT / "tests/startup"
 PLANTED = str(ROOT / "tests" / "planted.py")
 ALPHABET = string.ascii_lowercase + " .\n"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"  # as the scripts choose
@@ -91,7 +92,10 @@ def query(*tokens):
 
 
 def start(*command, **environment):
-    options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=os.environ | environment)
+    environment = os.environ | environment
+    environment["PYTHONPATH"] = os.pathsep.join(filter(None, [environment.get("PYTHONPATH"), str(STARTUP)]))
+    environment.pop("WANDB_SERVICE", None)  # that of an earlier test, which would outlive this process
+    options = dict(stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, env=environment)
     return subprocess.Popen([sys.executable, *map(str, command)], **options)
 
 

@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 import rlhf_tools
-from helpers import PLANTED, ROOT, assert_same_run, finish, flags, free_port, metrics, start, train, write_rows
+from helpers import PLANTED, ROOT, STARTUP, assert_same_run, finish, flags, free_port, metrics, start, train, write_rows
 
 SIX = ("torch", "transformers", "accelerate", "datasets", "tyro", "wandb")
 OPTIONS = dict(judge=f"{PLANTED}:faulty_vowels", total_episodes=32, save_interval=1, trainable_layers=2)
@@ -41,7 +41,8 @@ def alone(tmp_path_factory):
     assert {"scipy", "peft", "joblib", "matplotlib", "chardet"} <= hidden
     folder = tmp_path_factory.mktemp("alone")
     blocked = sorted(hidden | {"rlhf_tools", "train_policy_sentiment"})
-    (folder / "sitecustomize.py").write_text(f"import sys\nsys.modules.update(dict.fromkeys({blocked}))\n")
+    block = f"import sys\nsys.modules.update(dict.fromkeys({blocked}))\n"
+    (folder / "sitecustomize.py").write_text((STARTUP / "sitecustomize.py").read_text() + block)
     return {"PYTHONPATH": str(folder)}
 
 
