@@ -29,7 +29,7 @@ PAPERS_WIN_RATES = {200: 51.9, 500: 74.9, 1000: 84.4, 2500: 86.2, 5000: 87.9, 10
 
 
 def draw_frontier(path: Path, optimum: np.ndarray, points: Points) -> None:
-    figure = Figure((9.6, 4), layout="constrained")
+    figure = Figure((9.6, 4.6), layout="constrained")
     ours, papers = figure.subplots(1, 2)
     ours.plot(*optimum.T, "k--", label="optimal")
     for (name, runs), marker in zip(points.items(), "o" + "sv^Dx" * len(points), strict=False):
@@ -40,8 +40,8 @@ def draw_frontier(path: Path, optimum: np.ndarray, points: Points) -> None:
     for (name, series), marker in zip(PAPERS_RUNS.items(), "osv^D", strict=False):
         papers.plot(*np.transpose(series), marker=marker, label=name)
     papers.set(title="The paper's Figure 3", xlabel="KL (nats)", ylabel="the score of its own classifier")
-    ours.legend()
-    papers.legend()
+    for axes in ours, papers:
+        axes.legend(loc="upper center", bbox_to_anchor=(0.5, -0.18), ncols=3, frameon=False)
     figure.savefig(path)
 
 

@@ -128,7 +128,7 @@ def test_the_tutorial_runs_on_a_tiny_model(tiny, monkeypatch, capsys):
     monkeypatch.setattr(report, "plot", lambda *_: b"")
     for cell in json.loads((ROOT / "examples/tutorial.ipynb").read_text())["cells"]:
         if cell["cell_type"] == "code" and "parameters" not in cell["metadata"].get("tags", []):
-            exec("".join(cell["source"]).replace("def command(", "def unused("), names | {} if False else names)
+            exec("".join(cell["source"]).replace("def command(", "def unused("), names)
             names["command"] = command
     assert re.search(r"runs/clipped: (better|inconclusive); held out", capsys.readouterr().out)
     assert (
