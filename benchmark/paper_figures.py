@@ -54,5 +54,5 @@ def draw_win_rates(path: Path, rates: dict[int, list[float]]) -> None:
     axes.plot(list(rates), percent, "C0o", alpha=0.3, markersize=4)
     axes.plot(*zip(*PAPERS_WIN_RATES.items(), strict=True), "C1s-", label="the paper's Figure 4: by people")
     axes.axhline(50, color="grey", linewidth=0.5)
-    axes.legend(loc="upper left")
+    axes.legend(loc="lower right")
     figure.savefig(path)

@@ -13,6 +13,7 @@ import sync_scripts
 from helpers import FAMILIES, make_model
 
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false", "TOKENIZERS_PARALLELISM": "false"}
+os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}  # threads that spin slow the other workers down
 if not os.environ.get("TEST_TF32"):  # on a GPU, the tolerances need true fp32; test_gpus.py allows for TF32
     os.environ["NVIDIA_TF32_OVERRIDE"] = "0"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
