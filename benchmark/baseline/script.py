@@ -686,7 +686,7 @@ def whiten_rewards(args: Args, rollout: Rollout, mask: Tensor) -> Tensor:
         return whiten(rollout.rewards, keep_mean=True, mask=mask)
     # Where lengths differ, it would pay or charge for each token. So shift once per episode, at its end, then scale.
     rewards = rollout.rewards - rollout.episodes.is_last * rollout.scores[mask.any(1)].mean()
-    return rewards * torch.rsqrt(rewards[mask].square().mean() + 1e-8)
+    return rewards * torch.rsqrt(rewards[mask].square().mean() + 1e-12)
 
 
 def has_signal(rollout: Rollout) -> bool:
@@ -1828,8 +1828,13 @@ class Run:
             if not run_to_resume(self.args):
                 inputs.data.save(folder / "prepared_data.jsonl")
                 shutil.copyfile(__file__, folder / "script.py")
-                facts = {"format_version": FORMAT_VERSION, "run_id": uuid.uuid4().hex, "digests": inputs.digests}
-                write_json(folder / "args.json", vars(self.args) | facts | {"open_settings": []})
+                facts = {
+                    "format_version": FORMAT_VERSION,
+                    "run_id": uuid.uuid4().hex,
+                    "digests": inputs.digests,
+                    "open_settings": [],
+                }
+                write_json(folder / "args.json", vars(self.args) | facts)
         state: Row = dict(stages={}, rounds=[{}], kept={}, log_sizes=dict.fromkeys(LOGS, 0), reward_steps=0)
         for path in folder / "checkpoints/last.pt", folder / "checkpoints/previous.pt":
             if path.exists():
@@ -1849,7 +1854,11 @@ class Run:
         config = json.loads(without_secrets((self.folder / "args.json").read_text()))
         quiet = wandb.Settings(console="off", x_disable_meta=True, resume="allow")
         self.wandb = wandb.init(
-            project=self.args.wandb_project, dir=self.folder, id=config["run_id"], config=config, settings=quiet
+            project=self.args.wandb_project,
+            dir=self.folder.resolve(),
+            id=config["run_id"],
+            config=config,
+            settings=quiet,
         )
         self.wandb.define_metric("*", step_metric="global_step")
 
