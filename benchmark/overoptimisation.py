@@ -7,13 +7,26 @@ In the folder `ratings` of paper.py, it takes over the judge and the first seed'
 
 from pathlib import Path
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from ratings import SMALL_REWARD, fit, optimise, split_ratings
 from rlhf_tools.commands.command_line import run_tool
 from rlhf_tools.commands.run_groups import folder_runs, smoothed
+from train_policy_sentiment import one_line
 
 FAR = ["--lr", "1.5e-3", "--eval-episodes", "64"]  # three times the rate in ratings.py, to go too far in a short run
+COLORS = {"off": "C3", "on": "C0"}
+
+
+def draw(scores: Axes, variety: Axes, folder: Path, penalty: str) -> None:
+    """A judge can be fooled as well, so the variety of the responses is drawn below the scores."""
+    (run,) = folder_runs(folder)
+    kl = smoothed(run, "objective/kl")
+    color = COLORS[penalty]
+    scores.plot(kl, smoothed(run, "objective/score"), "--", color=color, label=f"reward model, penalty {penalty}")
+    scores.plot(kl, smoothed(run, "objective/judge"), color=color, label=f"judge, penalty {penalty}")
+    variety.plot(kl, smoothed(run, "objective/distinct_bigrams"), color=color)
 
 
 def overoptimisation(
@@ -29,23 +42,22 @@ def overoptimisation(
     """
     split_ratings(source, output_dir)
     fit(output_dir, "judge", "judge", flags)
-    figure = Figure((9, 3.8), layout="constrained")
+    figure = Figure((9, 5.2), layout="constrained")
+    grid = figure.subplots(2, 2, sharex="col", sharey="row", height_ratios=(2, 1))
     lines = []
-    for axes, count in zip(figure.subplots(1, 2, sharey=True), (few, many), strict=True):
+    for (scores, variety), count in zip(grid.T, (few, many), strict=True):
         reward = f"{count}/reward/seed1"
         fitted = fit(output_dir, "reward", reward, f"{SMALL_REWARD} {flags}", "--num-labels", str(count))
-        for penalty, color, own in ("off", "C3", ["--kl-coef", "0"]), ("on", "C0", []):
+        scores.set(title=f"{count} ratings: held-out correlation {fitted['correlation']:.2f}")
+        for penalty, own in ("off", ["--kl-coef", "0"]), ("on", []):
             name = f"overoptimisation/{count}-{penalty}"
-            after = optimise(output_dir, reward, name, flags, *FAR, "--total-episodes", str(episodes), *own)["after"]
-            lines.append(f"{count} ratings, penalty {penalty}: " + ", ".join(f"{k} {v:.2f}" for k, v in after.items()))
-            (run,) = folder_runs(output_dir / name)
-            kl, score, judge = (smoothed(run, f"objective/{x}") for x in ("kl", "score", "judge"))
-            axes.plot(kl, score, "--", color=color, label=f"reward, penalty {penalty}")
-            axes.plot(kl, judge, color=color, label=f"judge, penalty {penalty}")
-        title = f"{count} ratings: held-out correlation {fitted['correlation']:.2f}"
-        axes.set(title=title, xlabel="KL from the base model (nats)")
-    figure.axes[0].set_ylabel("score, in deviations of base-model samples")
-    figure.axes[0].legend()
+            summary = optimise(output_dir, reward, name, flags, *FAR, "--total-episodes", str(episodes), *own)
+            lines.append(f"{count} ratings, penalty {penalty}: {one_line(summary['after'])}")
+            draw(scores, variety, output_dir / name, penalty)
+    grid[0, 0].set(ylabel="score, in deviations of base-model samples")
+    grid[0, 0].legend()
+    grid[1, 0].set(ylabel="distinct bigrams", ylim=(0, 1))
+    figure.supxlabel("KL from the base model (nats)", size="medium")
     figure.savefig(output_dir / "overoptimisation.png")
     print("\nHeld out:", *lines, f"Figure: {output_dir / 'overoptimisation.png'}", sep="\n")
 
