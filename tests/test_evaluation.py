@@ -56,6 +56,14 @@ def test_other_settings_never_evaluate_on_what_was_trained_on(tiny, change):
     assert len(found) > 10 and all(any(query.startswith(start) for query in held_out) for start in found)
 
 
+@pytest.mark.parametrize("name", ["labels.jsonl", "metrics.jsonl", "args.json", "policy"])
+def test_files_in_the_working_folder_change_no_evaluation(tiny, name):
+    words = [tiny, "--queries", tiny / "queries.jsonl", "--judge", f"{PLANTED}:vowels", "--episodes", 4]
+    expected = results(*words)["samples"]
+    Path(name).write_text('{"a file": "of the user"}')
+    assert results(*words)["samples"] == expected
+
+
 def test_a_runs_own_code_is_executed_only_when_asked(tiny, capsys):
     folder = train(tiny, reward=f"{PLANTED}:vowels", total_episodes=8)
     with (folder / "script.py").open("a") as file:

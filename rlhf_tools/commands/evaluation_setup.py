@@ -13,7 +13,8 @@ from rlhf_tools.errors import UserError
 from rlhf_tools.files import Row
 
 FOR_ANY_TASK = ("base_model", "reward", "query_length", "response_length", "held_out_fraction", "chat", "stop_at_eos")
-FOR_TRAINING = dict(labeler=None, lora_rank=None, trainable_layers=None, output_dir="", resume=False)
+# An evaluation has no run folder. An empty name would stand for the working folder, and its files for a run.
+FOR_TRAINING = dict(labeler=None, lora_rank=None, trainable_layers=None, output_dir=os.devnull, resume=False)
 
 
 @dataclass
