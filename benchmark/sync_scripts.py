@@ -7,6 +7,7 @@ along, and what is no longer used goes. `tests/test_scripts.py` fails while the 
 """
 
 import ast
+import functools
 import itertools
 import re
 import subprocess
@@ -27,10 +28,15 @@ STAGE_SPECIFIC = {"Args", "preset_settings", "experiment", "STAGE", "Inputs", "l
 APPENDIX = "\n# --- Appendix ---"
 
 
+@functools.cache
+def statements(text: str) -> list[ast.stmt]:
+    return ast.parse(text).body
+
+
 def definitions(text: str) -> dict[str, str]:
     """The text of each top-level definition, by name."""
     lines, found = text.split("\n"), {}
-    for node in ast.parse(text).body:
+    for node in statements(text):
         if isinstance(node, ast.FunctionDef | ast.ClassDef):
             name, start = node.name, min(part.lineno for part in (node, *node.decorator_list))
         elif isinstance(node, ast.Assign | ast.AnnAssign):
@@ -78,7 +84,7 @@ def unused(text: str) -> list[str]:
 
 
 def imports(text: str) -> str:
-    nodes = [node for node in ast.parse(text).body if isinstance(node, ast.Import | ast.ImportFrom)]
+    nodes = [node for node in statements(text) if isinstance(node, ast.Import | ast.ImportFrom)]
     return "\n".join(text.split("\n")[nodes[0].lineno - 1 : nodes[-1].end_lineno])
 
 

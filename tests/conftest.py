@@ -1,4 +1,5 @@
 import functools
+import gc
 import importlib
 import inspect
 import os
@@ -19,7 +20,13 @@ if not os.environ.get("TEST_TF32"):  # on a GPU, the tolerances need true fp32; 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+gc.set_threshold(100_000)  # a full collection walks through all of torch and transformers
 inspect.getsource = functools.cache(inspect.getsource)  # a tenth of a tiny run, which reads its own functions
+
+
+def pytest_collection_modifyitems(items):
+    # These take a minute each. At the end, they would leave the other workers idle.
+    items.sort(key=lambda item: item.path.name != "test_tools.py")
 
 
 @pytest.fixture(scope="session")
