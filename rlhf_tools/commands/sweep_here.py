@@ -46,7 +46,9 @@ def time_left(seconds: list[float], waiting: int, workers: int) -> str:
     """By the runs that have trained so far. One that had finished earlier takes no time, and says nothing."""
     longest = [each for each in seconds if each > max(seconds) / 4]
     minutes = sum(longest) / len(longest) * -(-waiting // workers) / 60
-    return f"about {minutes / 60:.1f} hours" if minutes > 90 else f"about {minutes:.0f} minutes"
+    if minutes > 90:
+        return f"about {minutes / 60:.1f} hours"
+    return f"about {minutes:.0f} minutes" if minutes >= 1.5 else "about a minute"
 
 
 def run_here(jobs: Jobs, commit: str, workers: int) -> list[int]:
