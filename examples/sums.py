@@ -28,11 +28,12 @@ def reward(queries: list[str], responses: list[str], answer: list[int]) -> dict[
 
 
 def write_prompts(output: Path, /, largest: int = 19) -> None:
-    """Write every sum of two numbers from 0 to --largest to OUTPUT."""
+    """Write every sum of two numbers from 1 to --largest to OUTPUT."""
     if output.exists():
         raise SystemExit(f"Error: {output} already exists.")
     with output.open("w") as file:
-        for a, b in itertools.product(range(largest + 1), repeat=2):
+        # With a 0, a response that only repeats the question could end in the right number.
+        for a, b in itertools.product(range(1, largest + 1), repeat=2):
             system = {"role": "system", "content": "Answer briefly."}
             user = {"role": "user", "content": f"What is {a} + {b}?"}
             print(json.dumps({"prompt": [system, user], "answer": a + b}), file=file)

@@ -114,6 +114,13 @@ def test_the_sums_task():
     assert sums.reward([], responses, [7] * 4) == {"correct": [1, 1, 0, 0], "brief": [1 / 5, 1, 1 / 3, 1]}
 
 
+def test_repeating_a_sum_never_counts_as_its_answer():
+    sums.write_prompts(Path("sums.jsonl"))
+    rows = [json.loads(line) for line in Path("sums.jsonl").read_text().splitlines()]
+    questions = [row["prompt"][-1]["content"] for row in rows]
+    assert sums.correct(questions, questions, [row["answer"] for row in rows]) == [False] * 19 * 19
+
+
 def test_the_tutorial_runs_on_a_tiny_model(tiny, monkeypatch, capsys):
     """Its cells of parameters are replaced, and so is rlhf-check, which has tests of its own."""
     parameters = dict(MODEL=["--preset", "small", "--base-model", str(tiny)], JUDGE=["--judge", f"{PLANTED}:vowels"])
