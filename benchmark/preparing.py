@@ -86,7 +86,7 @@ def preparing(
 
     Args:
         task: For books, sentiment or descriptiveness.
-        script: Another version of the script, to compare with. Put its package on PYTHONPATH.
+        script: The script of another checkout, to compare with. It runs with the package beside it.
         alone: Run it without the package.
     """
     data = folder / f"{source}-{share}"
@@ -104,7 +104,7 @@ def preparing(
     settings |= dict(normalize_samples=8, total_episodes=8, batch_size=8, eval_episodes=8, truncate_after=0)
     settings["output_dir"] = folder / f"run-{time.time_ns()}"
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
-    environment = os.environ | {"HF_ASSETS_CACHE": f"{settings['output_dir']}-cache"}
+    environment = os.environ | {"HF_ASSETS_CACHE": f"{settings['output_dir']}-cache", "PYTHONPATH": str(script.parent)}
     subprocess.run([sys.executable, "-P", "-c", RUNNER, data, str(alone), script, *flags], env=environment, check=True)
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 import pyarrow
 import pyarrow.parquet
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -323,3 +324,15 @@ def test_a_mirror_of_the_labels_gives_only_the_task(tiny):
         Path("mirror", task).mkdir(parents=True)
         write_rows(f"mirror/{task}/offline_5k.json", [row])
     assert load(tiny, labels="mirror", held_out_fraction=0)[1].labels.counts()["read"] == 1
+
+
+def test_many_queries_are_prepared_as_a_few_are():
+    rows = [{"post": f"Post {number}: the cafÃ© &amp; more.", "number": number} for number in range(10_250)]
+    write_rows("posts.jsonl", rows)
+    state = torch.get_rng_state()
+    with script.keeping_torch_as_it_is():
+        torch.set_num_threads(2)
+        found = prepared(tldr, queries="posts.jsonl", query_length=20)[1].queries
+        assert torch.get_rng_state().equal(state)
+    texts = {query.columns["number"]: query.text for query in found}
+    assert texts == {number: f"Post {number}: the café & more." for number in range(10_250)}
