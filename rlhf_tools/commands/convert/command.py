@@ -7,117 +7,38 @@ rlhf-convert sheet.xlsx labels.jsonl --prompt Question --chosen Better --rejecte
 import json
 import re
 import shlex
-from collections import Counter
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from rlhf_tools.commands.command_line import run_tool
-from rlhf_tools.commands.convert.converted import responses_of, without_repeat, written
-from rlhf_tools.commands.convert.field_use import look_up
-from rlhf_tools.commands.convert.found import PROMPT_FIELDS, Found
-from rlhf_tools.commands.convert.request import NAME_THEM, Request, read_given
-from rlhf_tools.data import sources
-from rlhf_tools.data.tables import KNOWN_FIELD, NoHeader, Rows, csv_rows, field_name
-from rlhf_tools.errors import UserError, at, printable, public
-from rlhf_tools.files import Row, write_whole
+from rlhf_tools.commands.convert.conversion import Conversion
+from rlhf_tools.commands.convert.request import Request
+from rlhf_tools.commands.convert.source_rows import filled_down, source_rows
+from rlhf_tools.data.tables import field_name
+from rlhf_tools.errors import UserError, at, public
+from rlhf_tools.files import write_whole
 
 LIKE_A_WINNER = r"winner|label|prefer\w*|choice|better|best|vote|selected"
-OTHER_FIELDS = "response.?|winner.*|helpfulness|rating|humanref.|.*chosen.*|.*rejected.*|completion"
 
 
-def source_rows(source: str, request: Request, keep: tuple[str, ...], encoding: str | None) -> Rows:
-    """In a table, the columns that the user has named count as known."""
-    named = [re.escape(field_name(name)) for name in (*request.named(), *keep)]
-    known = re.compile("|".join([KNOWN_FIELD.pattern, *PROMPT_FIELDS, OTHER_FIELDS, *named]))
-
-    def table(text: str) -> Rows:
-        try:
-            return list(csv_rows(text, known))
-        except NoHeader as error:
-            fault = f"no header names a known column, and each once. It starts {text[:80]!r}"
-            raise UserError(f"{fault}. If that is data, add a header line. Otherwise: {NAME_THEM}") from error
-
-    rows = list(sources.read(source, None, encoding, table))
-    if len(rows) == 1 and holds_rows_by_id(rows[0][1]):
-        return [(f"the row {key!r}", row) for key, row in rows[0][1].items()]
-    return rows
+def check_flags(request: Request) -> None:
+    columns = request.columns
+    ways = ["chosen" in columns, "sample" in columns or "score" in columns, bool(request.responses)]
+    if ("chosen" in columns) != ("rejected" in columns) or sum(ways) > 1:
+        raise UserError("give --chosen with --rejected, or --responses with --winner, or --sample with --score.")
+    if request.responses or request.winner or request.winner_values:
+        count = len(request.responses)
+        if not request.winner or count < 2 or len(set(request.winner_values)) != count:
+            raise UserError("give two or more --responses, a --winner, and for each response one of --winner-values.")
+    if "prompt" in columns and request.template is not None:
+        raise UserError("give --prompt or --template, not both.")
 
 
-def holds_rows_by_id(whole: Row) -> bool:
-    """Whether one object holds nothing but objects that all have the same fields."""
-    if not all(isinstance(row, dict) for row in whole.values()):
-        return False
-    return len(whole) > 1 and len({frozenset(row) for row in whole.values()}) == 1
-
-
-def filled_down(rows: Rows, request: Request) -> Rows:
-    """For --fill-down: an empty prompt is the one above it."""
-    names = [field_name(request.columns["prompt"])] if request.columns.get("prompt") else PROMPT_FIELDS
-    above = None
-    for where, row in rows:
-        columns = {field_name(column): column for column in row}
-        column = next((columns[name] for name in names if name in columns), None)
-        if column is None:
-            raise UserError(f"{where} has no prompt for --fill-down. Name its column with --prompt")
-        if str(row[column] or "").strip():
-            above = row[column]
-        yield where, row | {column: above or ""}
-
-
-@dataclass
-class Conversion:
-    """What has been read so far."""
-
-    found: list[Found] = field(default_factory=list)
-    beside: list[Row] = field(default_factory=list)  # the columns that go with each
-    layouts: Counter[str] = field(default_factory=Counter)
-    skipped: Counter[str] = field(default_factory=Counter)
-    used: dict[str, None] = field(default_factory=dict)  # this and the next are fields, in the file's order
-    unused: dict[str, None] = field(default_factory=dict)
-
-    def add(self, request: Request, row: Row, keep: tuple[str, ...], drop_repeated_prompt: bool) -> None:
-        layout, entries, left = read_given(request, row)
-        self.layouts[layout] += 1
-        beside = {name: look_up(row, name) for name in keep}
-        beside |= {name: value for name, value in row.items() if field_name(name) == "split"}
-        if layout == "prompts":  # reward functions may take the other columns
-            for name, value in row.items():
-                is_in_the_prompt = name not in left and field_name(name) in PROMPT_FIELDS and name != "turns"
-                if not is_in_the_prompt and field_name(name) not in ("prompt", "query", "messages"):
-                    beside[name] = value
-        left = [name for name in left if name not in beside]
-        self.used.update(dict.fromkeys(name for name in row if name not in left))
-        self.unused.update(dict.fromkeys(left))
-        for entry in entries:
-            if isinstance(entry, str):
-                self.skipped[entry] += 1
-            elif not entry.prompt and layout == "prompts":  # a label without one is the script's to refuse
-                self.skipped["without a prompt"] += 1
-            else:
-                self.found.append(without_repeat(entry) if drop_repeated_prompt else entry)
-                self.beside.append(beside)
-
-    def check(self, request: Request) -> None:
-        if len(self.layouts) > 1 and self.layouts.keys() & {"prompts", "ratings"}:
-            raise UserError(f"its rows hold different things: {dict(self.layouts)}. Convert them separately")
-        if not self.found:
-            raise UserError(f"none of its {self.layouts.total()} rows is usable: {dict(self.skipped)}")
-        texts = {str(text).lower() for found in self.found for text in responses_of(found).values()}
-        if len(texts) > 1 and (texts <= {"true", "false"} or texts <= {"0", "1", "2"}) and not request.named():
-            raise UserError(f"its responses are only truth values or indices. {NAME_THEM}")
-
-    @property
-    def left(self) -> list[str]:
-        return [name for name in self.unused if name not in self.used]
-
-    def report(self) -> str:
-        fields = f"Used: {', '.join(self.used)}. Not used: {', '.join(self.left) or 'none'}."
-        if any(found.completion for found in self.found):
-            fields += " A dialogue's last answer is no part of its prompt, and is in the column `completion`."
-        reasons = "".join(f"; {count} {reason}" for reason, count in self.skipped.items())
-        counts = f"{len(self.found)} converted, {self.skipped.total()} skipped{reasons}"
-        entries = f"{self.layouts.total()} rows hold {len(self.found) + self.skipped.total()} entries: {counts}."
-        return printable(f"Layout: {', '.join(self.layouts)}.\n{fields}\n{entries}")
+def refuse_an_unused_winner(chosen: str, rejected: str, unused: list[str]) -> None:
+    """Beside a column such as `winner`, --chosen may be only the first of the two responses."""
+    for name in unused:
+        if re.fullmatch(LIKE_A_WINNER, field_name(name)):
+            flags = shlex.join(["--responses", chosen, rejected, "--winner", name, "--winner-values"])
+            raise UserError(f"{name} may say which response won: pass {flags} FIRST SECOND, or else --keep it.")
 
 
 def convert(
@@ -159,28 +80,24 @@ def convert(
     """
     if output.exists():
         raise UserError(f"{output} already exists.")
-    if (chosen is None) != (rejected is None) or sum(map(bool, (chosen, sample or score, responses))) > 1:
-        raise UserError("give --chosen with --rejected, or --responses with --winner, or --sample with --score.")
-    if (responses or winner or winner_values) and not (winner and 1 < len(responses) == len({*winner_values})):
-        raise UserError("give two or more --responses, a --winner, and for each response one of --winner-values.")
-    if prompt is not None and template is not None:
-        raise UserError("give --prompt or --template, not both.")
     given = dict(prompt=prompt, chosen=chosen, rejected=rejected, sample=sample, score=score)
     columns = {ours: theirs for ours, theirs in given.items() if theirs is not None}
     request = Request(columns, template, responses, winner, winner_values, prompts_only)
+    check_flags(request)
+
     conversion = Conversion()
     with at(public(source)):
         given_rows = source_rows(source, request, keep, encoding)
-        for where, row in filled_down(given_rows, request) if fill_down else given_rows:
+        if fill_down:
+            given_rows = filled_down(given_rows, request)
+        for where, row in given_rows:
             with at(where), at("it lacks a field of its layout", (KeyError, TypeError, AttributeError, IndexError)):
                 conversion.add(request, row, keep, drop_repeated_prompt)
         conversion.check(request)
-    suspects = [name for name in conversion.left if re.fullmatch(LIKE_A_WINNER, field_name(name))]
-    if chosen and suspects:
-        flags = shlex.join(["--responses", chosen, str(rejected), "--winner", suspects[0], "--winner-values"])
-        raise UserError(f"{suspects[0]} may say which response won: pass {flags} FIRST SECOND, or else --keep it.")
-    pairs = zip(conversion.beside, conversion.found, strict=True)
-    rows = [beside | written(found) for beside, found in pairs]
+    if chosen and rejected:
+        refuse_an_unused_winner(chosen, rejected, conversion.left)
+
+    rows = conversion.rows()
     write_whole(output, "".join(json.dumps(row, default=str) + "\n" for row in rows))
     print(f"{conversion.report()}\nFirst row: {rows[0]!r:.600}")
     print(f"Wrote {len(rows)} rows to {output}, for {'--queries' if 'prompts' in conversion.layouts else '--labels'}.")

@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from itertools import chain
 from typing import Any
 
 from rlhf_tools.commands.convert.annotation_tools import argilla_1, argilla_1_question, argilla_2, label_studio
@@ -21,25 +20,39 @@ from rlhf_tools.data.tables import QUERY_FIELDS, field_name
 from rlhf_tools.data.values import is_messages, is_missing, to_number
 from rlhf_tools.files import Row
 
-PAIRS = [(f"{a}chosen{b}", f"{a}rejected{b}") for a, b in (("", ""), ("response", ""), ("", "response"), ("text", ""))]
+PAIRS = [
+    ("chosen", "rejected"),
+    ("responsechosen", "responserejected"),
+    ("chosenresponse", "rejectedresponse"),
+    ("textchosen", "textrejected"),
+]
+RATED_FIELDS = ("sample", "response", "completion", "text")
 
 
 def pointed_columns(row: Row) -> tuple[str, str] | None:
     """The columns that chosen and rejected name, where they hold "A" and "B" beside "response A" and "response B"."""
     others = {field_name(name): name for name in row if name not in ("chosen", "rejected", *QUERY_FIELDS)}
-    chosen, rejected = (field_name(str(row[name])[:40]) for name in ("chosen", "rejected"))
+    chosen = field_name(str(row["chosen"])[:40])
+    rejected = field_name(str(row["rejected"])[:40])
+    if not chosen or not rejected:
+        return None
     pairs = []
     for name in others:
         twin = name.removesuffix(chosen) + rejected
-        if chosen and rejected and name.endswith(chosen) and twin in others.keys() - {name}:
+        if name.endswith(chosen) and twin != name and twin in others:
             pairs.append((others[name], others[twin]))
     return max(pairs, key=lambda pair: len(str(row[pair[0]]) + str(row[pair[1]])), default=None)  # not model_a
 
 
+def pairs_in(row: Row) -> list[tuple[str, str]]:
+    return [(chosen, rejected) for chosen, rejected in PAIRS if chosen in row and rejected in row]
+
+
 def chosen_and_rejected(row: Row) -> Reading:
-    names = next(names for names in PAIRS if row.keys() >= set(names))
-    names = (names == PAIRS[0] and pointed_columns(row)) or names
-    yield from pair(row, row[names[0]], row[names[1]])
+    chosen, rejected = pairs_in(row)[0]
+    if chosen == "chosen":
+        chosen, rejected = pointed_columns(row) or (chosen, rejected)
+    yield from pair(row, row[chosen], row[rejected])
 
 
 def rejected_response(row: Row) -> Reading:
@@ -51,20 +64,29 @@ def openai_dpo(row: Row) -> Reading:
     yield from pair(row, row["preferredoutput"], row["nonpreferredoutput"])
 
 
-def arena(row: Row) -> Reading:
+def arena_dialogue(row: Row, side: str) -> Any:
     if "conversationa" in row:
-        sides = [as_messages(row["conversationa"]), as_messages(row["conversationb"])]
-    else:
-        asked, *answers = map(turns_in_cell, (row.get("prompt") or prompt_of(row), row["responsea"], row["responseb"]))
-        sides = [dialogue(list(chain(*zip(asked, side, strict=True)))) for side in answers]
+        return as_messages(row[f"conversation{side}"])
+    questions = turns_in_cell(row.get("prompt") or prompt_of(row))
+    answers = turns_in_cell(row[f"response{side}"])
+    return dialogue([turn for exchange in zip(questions, answers, strict=True) for turn in exchange])
+
+
+def wins_in_arena(row: Row, side: str) -> bool:
     if "winner" in row:
-        wins = [field_name(str(row["winner"])) in (f"model{side}", f"response{side}", side) for side in "ab"]
-    else:
-        wins = [str(row[f"winnermodel{side}"]).strip().lower() in ("1", "1.0", "true") for side in "ab"]
-    if wins[0] == wins[1]:
+        return field_name(str(row["winner"])) in (f"model{side}", f"response{side}", side)
+    return str(row[f"winnermodel{side}"]).strip().lower() in ("1", "1.0", "true")
+
+
+def arena(row: Row) -> Reading:
+    first = arena_dialogue(row, "a")
+    second = arena_dialogue(row, "b")
+    if wins_in_arena(row, "a") == wins_in_arena(row, "b"):
         yield "ties"
+    elif wins_in_arena(row, "a"):
+        yield from pair({}, first, second)
     else:
-        yield from pair({}, sides[wins[1]], sides[wins[0]])
+        yield from pair({}, second, first)
 
 
 def turns_in_cell(cell: Any) -> list[Any]:
@@ -74,8 +96,9 @@ def turns_in_cell(cell: Any) -> list[Any]:
 
 
 def nectar(row: Row) -> Reading:
-    answers = row["answers"]
-    yield by_scores(prompt_of(row), [x["answer"] for x in answers], [-to_number("rank", x["rank"]) for x in answers])
+    texts = [answer["answer"] for answer in row["answers"]]
+    scores = [-to_number("rank", answer["rank"]) for answer in row["answers"]]
+    yield by_scores(prompt_of(row), texts, scores)
 
 
 def shp(row: Row) -> Reading:
@@ -90,7 +113,7 @@ def webgpt(row: Row) -> Reading:
 
 def rating(row: Row) -> Reading:
     score = next(row[name] for name in ("score", "helpfulness", "rating", "label") if name in row)
-    name = next((name for name in ("sample", "response", "completion", "text") if name in row), None)
+    name = next((name for name in RATED_FIELDS if name in row), None)
     if is_missing(score):
         yield "unanswered"
         return
@@ -109,9 +132,10 @@ def rating(row: Row) -> Reading:
 
 def is_rating(row: Row) -> bool:
     is_thumb = str(row.get("label")).strip().lower() in ("true", "false")
-    has_text = row.keys() & {"sample", "response", "completion", "text"}
+    has_text = any(name in row for name in RATED_FIELDS)
     has_dialogue = any(is_messages(row.get(name)) for name in ("messages", "conversations", "conversation"))
-    return bool((has_text or has_dialogue) and (is_thumb or row.keys() & {"score", "helpfulness", "rating"}))
+    has_score = any(name in row for name in ("score", "helpfulness", "rating"))
+    return (has_text or has_dialogue) and (is_thumb or has_score)
 
 
 def summarize_from_feedback(row: Row) -> Reading:
@@ -156,7 +180,7 @@ def has(*names: str) -> Callable[[Row], bool]:
 # The first that fits a row reads it.
 LAYOUTS: dict[str, tuple[Callable[[Row], Any], Callable[[Row], Reading]]] = {
     "responses and a winner": (has("namedresponses", "namedbest"), named_winner),
-    "chosen and rejected": (lambda row: any(row.keys() >= set(names) for names in PAIRS), chosen_and_rejected),
+    "chosen and rejected": (pairs_in, chosen_and_rejected),
     "Chatbot Arena": (has("responsea|conversationa", "responseb|conversationb", "winner|winnermodela"), arena),
     "Label Studio": (has("data", "annotations"), label_studio),
     "Argilla 2": (lambda row: any(name.endswith(".responses") for name in row), argilla_2),

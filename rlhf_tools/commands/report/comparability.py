@@ -1,7 +1,8 @@
 """Whether two groups of runs were measured alike, and what else a reader of their comparison should know."""
 
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from statistics import fmean
 from typing import Any
 
@@ -43,7 +44,8 @@ def measure_of(runs: list[Record]) -> str | None:
 
 def untrained_scores_differ(baseline: list[Record], candidate: list[Record], measure: str) -> bool:
     """With one seed, the samples are the same but for rounding, which on another machine flips a few tokens."""
-    theirs, ours = ({run.settings.get("seed"): run.before[measure] for run in runs} for runs in (baseline, candidate))
+    theirs = {run.settings.get("seed"): run.before[measure] for run in baseline}
+    ours = {run.settings.get("seed"): run.before[measure] for run in candidate}
     noise = max(theirs.values()) - min(theirs.values())
     are_paired = len({run.settings.get("eval_episodes") for run in baseline + candidate}) == 1
     if are_paired and theirs.keys() == ours.keys():
@@ -52,13 +54,28 @@ def untrained_scores_differ(baseline: list[Record], candidate: list[Record], mea
     return abs(difference) > margin + 1e-4
 
 
-def sides(subject: str, theirs: Iterable[Any], ours: Iterable[Any]) -> str:
-    baseline, candidate = (" or ".join(sorted({str(value) for value in values})) for values in (theirs, ours))
-    return f"{subject}: {baseline} in the baseline, {candidate} in the candidate"
+def either(values: Iterable[str]) -> str:
+    return " or ".join(sorted(set(values)))
+
+
+def sides(subject: str, theirs: Iterable[str], ours: Iterable[str]) -> str:
+    return f"{subject}: {either(theirs)} in the baseline, {either(ours)} in the candidate"
+
+
+def by_side(subject: str, baseline: list[Record], candidate: list[Record], describe: Callable[[Record], str]) -> str:
+    return sides(subject, map(describe, baseline), map(describe, candidate))
+
+
+def flags_of(run: Record, names: tuple[str, ...]) -> str:
+    return " and ".join(f"--{name} {run.settings.get(name)}" for name in names)
 
 
 def content_of(run: Record, source: str) -> str | None:
     return run.settings.get("digests", {}).get(source) if run.settings.get(source) else None
+
+
+def source_of(run: Record, name: str) -> str:
+    return f"{run.settings.get(name)} ({content_of(run, name)})"
 
 
 def differing_data(baseline: list[Record], candidate: list[Record], names: tuple[str, ...]) -> list[str]:
@@ -73,16 +90,10 @@ def differing_data(baseline: list[Record], candidate: list[Record], names: tuple
         if name == "labels":
             contents.discard(None)  # a policy is measured on its queries, wherever its labels came from
         if len(contents) > 1:
-            named = (
-                [f"{run.settings.get(name)} ({content_of(run, name)})" for run in runs]
-                for runs in (baseline, candidate)
+            reasons.append(
+                by_side(f"the content of --{name} differs", baseline, candidate, partial(source_of, name=name))
             )
-            reasons.append(sides(f"the content of --{name} differs", *named))
     return reasons
-
-
-def scorer_names(runs: list[Record], roles: tuple[str, ...]) -> list[str]:
-    return [" and ".join(f"--{role} {run.settings.get(role)}" for role in roles) for run in runs]
 
 
 def why_policies_differ(baseline: list[Record], candidate: list[Record]) -> list[str]:
@@ -92,26 +103,32 @@ def why_policies_differ(baseline: list[Record], candidate: list[Record]) -> list
         return [*reasons, f"{lacking[0]} has no held-out results"]
     measure = measure_of(baseline + candidate)
     if measure is None:
-        names = (scorer_names(runs, ("judge", "reward")) for runs in (baseline, candidate))
-        reasons.append(sides("the runs have no scorer in common, by its weights or its code", *names))
+        subject = "the runs have no scorer in common, by its weights or its code"
+        reasons.append(by_side(subject, baseline, candidate, partial(flags_of, names=("judge", "reward"))))
     elif untrained_scores_differ(baseline, candidate, measure):
-        means = ([f"{fmean(run.before[measure] for run in runs):.2f}"] for runs in (baseline, candidate))
-        reasons.append(sides("the untrained models score differently on held-out queries", *means))
+        theirs = fmean(run.before[measure] for run in baseline)
+        ours = fmean(run.before[measure] for run in candidate)
+        subject = "the untrained models score differently on held-out queries"
+        reasons.append(sides(subject, [f"{theirs:.2f}"], [f"{ours:.2f}"]))
     return reasons
 
 
 def why_reward_models_differ(baseline: list[Record], candidate: list[Record]) -> list[str]:
     runs = baseline + candidate
-    is_mock = not any(run.settings.get("labels") for run in runs)
-    reasons = differing_data(baseline, candidate, OF_THE_DATA + OF_THE_SAMPLES if is_mock else ("held_out_fraction",))
-    if not is_mock and not all(run.settings.get("labels") for run in runs):
-        reasons.append(
-            sides("the runs have different --labels", *(scorer_names(x, ("labels",)) for x in (baseline, candidate)))
-        )
-    if is_mock and len(scorers_of(runs, "judge")) + len(scorers_of(runs, "labeler")) > 2:
-        names = (scorer_names(side, ("judge", "labeler")) for side in (baseline, candidate))
-        reasons.append(sides("the labels come from different judges or labelers", *names))
-    return reasons + [f"{run.name} has no held-out labels" for run in runs if not run.reward_model][:1]
+    if any(run.settings.get("labels") for run in runs):
+        reasons = differing_data(baseline, candidate, ("held_out_fraction",))
+        if not all(run.settings.get("labels") for run in runs):
+            subject = "the runs have different --labels"
+            reasons.append(by_side(subject, baseline, candidate, partial(flags_of, names=("labels",))))
+    else:
+        reasons = differing_data(baseline, candidate, OF_THE_DATA + OF_THE_SAMPLES)
+        if len(scorers_of(runs, "judge")) > 1 or len(scorers_of(runs, "labeler")) > 1:
+            subject = "the labels come from different judges or labelers"
+            reasons.append(by_side(subject, baseline, candidate, partial(flags_of, names=("judge", "labeler"))))
+    lacking = [run.name for run in runs if not run.reward_model]
+    if lacking:
+        reasons.append(f"{lacking[0]} has no held-out labels")
+    return reasons
 
 
 def release_of(run: Record) -> str:
@@ -121,19 +138,25 @@ def release_of(run: Record) -> str:
     return "0.4" if version == 4 else "0.1 to 0.3"
 
 
+def trained_in(run: Record) -> str:
+    return "a policy" if run.updates else "only a reward model"
+
+
 def why_not_comparable(baseline: list[Record], candidate: list[Record]) -> list[str]:
     """Every reason. None, if they are comparable."""
     if not baseline:
         return ["no run of the baseline has finished"]
     reasons = []
-    theirs, ours = ({release_of(run) for run in runs} for runs in (baseline, candidate))
-    if len(theirs | ours) > 1:
-        reasons.append(sides("the releases draw or hold out other queries, so run the older side again", theirs, ours))
-    theirs, ours = ({"a policy" if run.updates else "only a reward model" for run in x} for x in (baseline, candidate))
-    if len(theirs | ours) > 1:
-        return [*reasons, sides("the runs train different things", theirs, ours)]
-    why = why_policies_differ if baseline[0].updates else why_reward_models_differ
-    return reasons + why(baseline, candidate)
+    if len({release_of(run) for run in baseline + candidate}) > 1:
+        subject = "the releases draw or hold out other queries, so run the older side again"
+        reasons.append(by_side(subject, baseline, candidate, release_of))
+    if len({trained_in(run) for run in baseline + candidate}) > 1:
+        reasons.append(by_side("the runs train different things", baseline, candidate, trained_in))
+    elif baseline[0].updates:
+        reasons += why_policies_differ(baseline, candidate)
+    else:
+        reasons += why_reward_models_differ(baseline, candidate)
+    return reasons
 
 
 def why_too_few(baseline: list[Record], candidate: list[Record]) -> str:
