@@ -35,6 +35,7 @@ VARIANTS |= {"lora": ["--lora-rank", "8"], "grpo": ["--group-size", "8", "--kl-c
 THEN_THE_SCRIPT = f"; import runpy; runpy.run_path({script.__file__!r}, run_name='__main__')"
 PLAIN = "import sys; sys.modules['rlhf_tools'] = None" + THEN_THE_SCRIPT
 WITHOUT = {
+    "onednn": "from rlhf_tools.speed import layers; layers.prefers_onednn = lambda: False",
     "tf32-head": "from rlhf_tools.speed import layers; layers.head_precision = lambda: 'ieee'",
     "decode-graph": "from rlhf_tools.speed import compiling; compiling.compiled = lambda step, _: step",
     "compiled-blocks": "from rlhf_tools.speed import compiling; compiling.compile_blocks = lambda *_: None",
@@ -73,8 +74,8 @@ class Workload:
     """Mixed precision with loss scaling."""
     tiny: bool = False
     """With --random-weights, one narrow block: for trying the tool itself."""
-    without: Literal["tf32-head", "decode-graph", "compiled-blocks"] | None = None
-    """Turn off one of the package's speed-ups for GPUs, to see what it gives."""
+    without: Literal["onednn", "tf32-head", "decode-graph", "compiled-blocks"] | None = None
+    """Turn off one of the package's speed-ups, to see what it gives. The first is for CPUs, the rest for GPUs."""
 
 
 def make_base_model(folder: Path, tiny: bool = False) -> str:
