@@ -24,6 +24,7 @@ N responses per label, H hidden size, V vocabulary size. Queries are padded on t
 """
 
 import argparse
+import atexit
 import bisect
 import copy
 import functools
@@ -3180,6 +3181,8 @@ def threads_for_a_lone_script() -> int:
 def set_up_process(args: Args) -> None:
     is_joined = int(os.environ.get("WORLD_SIZE", 1)) == accelerator().num_processes
     require(is_joined, "several processes were started but did not join one group. On CPUs, set ACCELERATE_USE_CPU=1.")
+    if accelerator().distributed_type == "MULTI_CPU":  # gloo's threads can abort an exit that leaves their group open
+        atexit.register(accelerator().state.destroy_process_group)
     is_usable = torch.cuda.is_available() or not torch.cuda.device_count()
     require(is_usable, "torch cannot use this machine's GPU. Update its driver, or set CUDA_VISIBLE_DEVICES=''.")
     if not HAS_TOOLS:
@@ -3368,4 +3371,4 @@ def main(argv: list[str] | None = None, settings: type[Args] = Args, algorithm: 
 
 if __name__ == "__main__":
     main()
-    accelerator().end_training()  # only after success: it would wait for a process that has failed
+    accelerator().end_training()  # only after success: on GPUs, it would wait for a process that has failed

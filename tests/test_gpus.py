@@ -98,15 +98,18 @@ def test_the_default_micro_batch_fits_24_gib_by_a_count_on_fake_tensors(config, 
     assert 0.4 * 24 * 2**30 < needed < 0.9 * 24 * 2**30
 
 
-def test_an_error_on_another_process_ends_both_and_only_success_destroys_the_group(tiny):
+def test_an_error_on_another_process_ends_both_and_a_cpus_group_is_closed_only_at_exit(tiny):
     Path("mine.py").write_text(f"""
 import atexit, os, runpy, torch, transformers
 def load(*_, **__):
     raise OSError("no room")
 if os.environ["RANK"] == os.environ.get("FAILING"):
     transformers.AutoModelForCausalLM.from_pretrained = load
-atexit.register(lambda: print("group left:", torch.distributed.is_initialized()))
-runpy.run_path({script.__file__!r}, run_name="__main__")
+atexit.register(lambda: print("group at exit:", torch.distributed.is_initialized()))
+try:
+    runpy.run_path({script.__file__!r}, run_name="__main__")
+finally:
+    print("group left:", torch.distributed.is_initialized())
 """)
 
     def pair(**environment):
@@ -120,7 +123,7 @@ runpy.run_path({script.__file__!r}, run_name="__main__")
     first, second = pair(FAILING="1")
     output = finish(second, 2)
     finish(first, None)
-    assert "no room" in output and "group left: True" in output
+    assert "no room" in output and "group left: True" in output and "group at exit: False" in output
     for output in map(finish, pair()):
         assert "group left: False" in output and not re.search(r"\wWarning|deprecated", output)
 
