@@ -1,6 +1,7 @@
 import gc
 import importlib
 import os
+import shutil
 import sys
 
 import pytest
@@ -35,6 +36,23 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def tiny(models):
     return models["gpt2"]
+
+
+@pytest.fixture(scope="module")  # no wider, because Playwright occupies the thread's event loop
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    program = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if program is None and not os.environ.get("CI"):
+        pytest.skip("needs Chromium on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        yield context.new_page()
 
 
 @pytest.fixture(autouse=True)

@@ -25,7 +25,6 @@ from rlhf_tools.commands.markup import html_page
 from rlhf_tools.commands.report import command as report
 from rlhf_tools.runs import findings
 from rlhf_tools.runs.findings import findings_of
-from test_label_page import page  # noqa: F401
 
 FUNCTIONS = """
 def constant(queries, responses):
@@ -95,7 +94,7 @@ def test_the_calibration_is_of_the_model_as_it_was_trained(tiny):
     assert mean == pytest.approx(middle + deviation * summary(folder)["reward_model"]["score_mean"], abs=0.01)
 
 
-def test_the_page_in_a_browser(tiny, page):  # noqa: F811
+def test_the_page_in_a_browser(tiny, page):
     hostile = "<img src=x onerror=\"document.title='run'\">"
     Path("f.py").write_text(FUNCTIONS)
     folder = train(tiny, judge="f.py:one_letter", num_labels=200, reward_lr=3e-3, **LONG)
@@ -194,7 +193,7 @@ def test_only_labels_that_it_gets_wrong_are_listed_as_wrong(tiny):
     assert "always choosing the longest" in text and "by a 95% interval" in text
 
 
-def test_tokens_make_whole_characters_run_in_their_direction_and_show_what_was_not_scored(page):  # noqa: F811
+def test_tokens_make_whole_characters_run_in_their_direction_and_show_what_was_not_scored(page):
     codec = script.Codec(script.gpt2_tokenizer(), script.gpt2_tokenizer())
     text = "ok 😀 “日本” Привет שלום"
     tokens = codec.encode(text)
@@ -208,7 +207,7 @@ def test_tokens_make_whole_characters_run_in_their_direction_and_show_what_was_n
     expect(page.locator("p .text")).to_have_text("(empty)")
 
 
-def test_a_report_on_a_phone_shows_every_side_whole(page, monkeypatch):  # noqa: F811
+def test_a_report_on_a_phone_shows_every_side_whole(page, monkeypatch):
     monkeypatch.setattr(report, "plot", lambda *_: b"")
     baseline = str(ROOT / "benchmark/baseline")
     report.report(baseline, (baseline,), Path("out"), names=("a long name for the baseline", "the candidate"))

@@ -5,7 +5,6 @@ import json
 import os
 import random
 import re
-import shutil
 import socket
 import socketserver
 import threading
@@ -16,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from helpers import ROOT, finish, flags, free_port, metrics, refusal, start, summary
 from rlhf_tools.features.labelling import asking
@@ -25,15 +24,6 @@ from rlhf_tools.features.labelling import page as server
 CANDIDATES = [[f"{letter}{number}" for letter in "abcd"] for number in range(4)]
 UNDO_SECONDS = "rlhf_tools.features.labelling.desk.UNDO_SECONDS"
 expect.set_options(timeout=40_000)
-
-
-@pytest.fixture
-def page():
-    browser = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
-    if browser is None and not os.environ.get("CI"):
-        pytest.skip("needs Chromium on PATH")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=browser).new_context().new_page()
 
 
 def serve():
