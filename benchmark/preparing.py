@@ -12,6 +12,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Literal
 
@@ -68,8 +69,13 @@ def stand_in_rows(source: Source, count: int, texts: Path) -> Iterator[Row]:
 
 
 def write_stand_in(folder: Path, rows: Iterator[Row]) -> None:
+    """A hundred rows at a time, because the run's process would start with this one's peak of memory."""
     folder.mkdir(parents=True)
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows)), folder / "train.parquet", row_group_size=100)
+    table = pyarrow.Table.from_pylist(list(islice(rows, 100)))
+    with pyarrow.parquet.ParquetWriter(folder / "train.parquet", table.schema) as writer:
+        while len(table):
+            writer.write_table(table)
+            table = pyarrow.Table.from_pylist(list(islice(rows, 100)))
 
 
 def preparing(
