@@ -42,9 +42,12 @@ OPTIONS = dict(judge=f"{PLANTED}:faulty_vowels", total_episodes=48, save_interva
 
 
 @pytest.fixture
-def unbroken(tiny):
-    folder = train(tiny, output_dir="unbroken", **OPTIONS)
-    Path("calls").unlink()
+def unbroken(tiny, tmp_path_factory):
+    """Trained once, and only read."""
+    folder = tmp_path_factory.getbasetemp() / "unbroken"
+    if not folder.exists():
+        train(tiny, output_dir=folder, **OPTIONS)
+        Path("calls").unlink()
     return folder
 
 

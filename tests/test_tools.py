@@ -19,13 +19,18 @@ COMMANDS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["scri
 EACH = """
 import gc, os, runpy, sys
 sys.path.append(sys.argv[1])
-import accelerate, matplotlib.figure, scipy.stats, transformers.modeling_layers, transformers.pytorch_utils
+import accelerate, joblib, matplotlib.figure, pydantic.main, scipy.stats, tyro
+import transformers.modeling_layers, transformers.pytorch_utils
 gc.freeze()  # or every child spends seconds on collecting these
 for folder, target in zip(sys.argv[2::2], sys.argv[3::2]):
     if not os.fork():
         sys.path[:0] = [folder, "site"]
         sys.argv = [target, "--help"]
-        runpy.run_path(target, run_name="__main__")
+        try:
+            runpy.run_path(target, run_name="__main__")
+        except SystemExit as stop:
+            sys.stdout.flush()
+            os._exit(bool(stop.code))  # to take the interpreter apart takes as long as the help
         sys.exit("it did not show its help")
     assert not os.wait()[1], target
 """
