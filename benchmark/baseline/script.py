@@ -24,6 +24,7 @@ N responses per label, H hidden size, V vocabulary size. Queries are padded on t
 """
 
 import argparse
+import atexit
 import bisect
 import copy
 import functools
@@ -79,6 +80,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 from torch.optim import Optimizer
+from torch.utils.data import DataLoader
 from tqdm import tqdm
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 from transformers.utils import find_adapter_config_file
@@ -1021,6 +1023,16 @@ def progress(items: Iterable[Item], title: str) -> Iterable[Item]:
     return tqdm(items, title, leave=False, disable=not accelerator().is_main_process or None)
 
 
+def in_batches(function: Callable[[list[Any]], list[Item]], values: Any, title: str) -> Iterator[Item]:
+    """The results of `function`, which takes many values at once. A large job gets a process for each CPU thread."""
+    options: Row = {}
+    if len(values) > 10_000 and sys.platform == "linux":  # elsewhere, each process would need a copy of the values
+        options = dict(num_workers=min(16, torch.get_num_threads()), multiprocessing_context="fork")
+    own_generator = torch.Generator()  # or the loader would draw from torch's
+    loader = DataLoader(values, batch_size=250, collate_fn=function, generator=own_generator, **options)
+    return chain.from_iterable(progress(loader, title))
+
+
 def on_main(function: Callable[..., Item], *arguments: Any) -> Item:
     """Call `function` on the main process only. Every process gets its result, or its UserError."""
     outcome: Any = None
@@ -1571,6 +1583,19 @@ def query_tokens(args: Args, codec: Codec, values: list[Any], only_the_start: bo
     return rows
 
 
+def cut_queries(args: Args, codec: Codec, labelled: bool, values: list[Any]) -> list[tuple[Tokens, str, bool]]:
+    """Each one's tokens, their text, and whether it was cut."""
+    queries: list[tuple[Tokens, str, bool]] = []
+    for whole in query_tokens(args, codec, values, only_the_start=not (labelled or codec.start)):
+        tokens = fit_query(whole, args.query_length, codec.start, codec.end, labelled)
+        text = codec.decode(tokens)
+        while text.endswith("\ufffd") and tokens[-4:] != whole[-4:]:  # the cut fell inside a character
+            tokens.pop()
+            text = codec.decode(tokens)
+        queries.append((array("i", tokens), text, tokens != whole))
+    return queries
+
+
 def make_queries(args: Args, codec: Codec, entries: Sequence[Entry], labelled: bool = False) -> list[Query]:
     """One for each entry, cut to --query-length. It has no tokens if it is empty, or lacks its start or end text."""
     queries = []
@@ -1579,16 +1604,10 @@ def make_queries(args: Args, codec: Codec, entries: Sequence[Entry], labelled: b
             with blame(entry.place):
                 queries.append(Query(**codec.chat.fit(as_text(entry.query), args.query_length), columns=entry.columns))
         return queries
-    for start in progress(range(0, len(entries), 1000), "Thousands of queries"):
-        batch = entries[start : start + 1000]
-        rows = query_tokens(args, codec, [entry.query for entry in batch], only_the_start=not (labelled or codec.start))
-        for entry, whole in zip(batch, rows, strict=True):
-            tokens = fit_query(whole, args.query_length, codec.start, codec.end, labelled)
-            text = codec.decode(tokens)
-            while text.endswith("\ufffd") and tokens[-4:] != whole[-4:]:  # the cut fell inside a character
-                tokens.pop()
-                text = codec.decode(tokens)
-            queries.append(Query(tokens, text, tokens != whole, None, entry.columns))
+    values = [entry.query for entry in entries]
+    results = in_batches(functools.partial(cut_queries, args, codec, labelled), values, "Preparing queries")
+    for (tokens, text, is_cut), entry in zip(results, entries, strict=True):
+        queries.append(Query(tokens, text, is_cut, None, entry.columns))
     return queries
 
 
@@ -3142,6 +3161,8 @@ def threads_for_a_lone_script() -> int:
 def set_up_process(args: Args) -> None:
     is_joined = int(os.environ.get("WORLD_SIZE", 1)) == accelerator().num_processes
     require(is_joined, "several processes were started but did not join one group. On CPUs, set ACCELERATE_USE_CPU=1.")
+    if accelerator().distributed_type == "MULTI_CPU":  # gloo's threads can abort an exit that leaves their group open
+        atexit.register(accelerator().state.destroy_process_group)
     is_usable = torch.cuda.is_available() or not torch.cuda.device_count()
     require(is_usable, "torch cannot use this machine's GPU. Update its driver, or set CUDA_VISIBLE_DEVICES=''.")
     if not HAS_TOOLS:
@@ -3330,4 +3351,4 @@ def main(argv: list[str] | None = None, settings: type[Args] = Args, algorithm: 
 
 if __name__ == "__main__":
     main()
-    accelerator().end_training()  # only after success: it would wait for a process that has failed
+    accelerator().end_training()  # only after success: on GPUs, it would wait for a process that has failed
